@@ -1,0 +1,60 @@
+//! The tuned CPU forms, as candle custom ops on rayon's threads.
+//!
+//! A row's result depends on its own sequence alone, and every sum runs in one fixed order. So a text gives the same
+//! bits in any batch and on any number of threads.
+#![allow(unsafe_code)]
+
+mod attention;
+mod buffer;
+mod embedding;
+mod isa;
+mod linear;
+mod math;
+mod norm;
+mod op;
+mod pooling;
+mod quantize;
+mod tile;
+
+use std::fmt;
+
+pub(crate) use self::{attention::attend, embedding::Int16Table, linear::PackedLinear, norm::RowNorm, pooling::reduce};
+pub use isa::InstructionSet;
+
+/// The format in which linear layers multiply. Everything else is f32.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Products {
+    /// 16-bit integers with a scale for each row, summed exactly in 32 bits.
+    Int16,
+    F32,
+}
+
+impl fmt::Display for Products {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(match self {
+            Self::Int16 => "int16",
+            Self::F32 => "f32",
+        })
+    }
+}
+
+/// An instruction set that this machine has, and the format of its products.
+#[derive(Debug, Clone, Copy)]
+pub struct Cpu {
+    instruction_set: InstructionSet,
+    products: Products,
+}
+
+impl Cpu {
+    pub fn new(instruction_set: InstructionSet, products: Products) -> Option<Self> {
+        InstructionSet::available().contains(&instruction_set).then_some(Self { instruction_set, products })
+    }
+
+    pub fn instruction_set(self) -> InstructionSet {
+        self.instruction_set
+    }
+
+    pub fn products(self) -> Products {
+        self.products
+    }
+}

@@ -1,0 +1,92 @@
+//! Rounding a row to 16-bit integers.
+
+use std::mem::MaybeUninit;
+
+use rten_simd::{
+    Isa, Simd,
+    ops::{BitOps, FloatOps, NarrowSaturate, NumOps},
+};
+
+use super::isa::Machine;
+
+/// By Cauchy-Schwarz, two rows no longer than this have a product that fits in an i32. The limit is 46,340; the rest
+/// is room for rounding, which lengthens a row of up to 400,000 values by less.
+const LONGEST_NORM: f32 = 46_000.0;
+/// Keeps the scale of an all-zero row finite.
+const SMALLEST_UNIT: f32 = 1e-20;
+
+/// How many words hold a row of `values` integers: whole cache lines, which every instruction set's vectors divide.
+pub fn words_for(values: usize) -> usize {
+    values.next_multiple_of(32) / 2
+}
+
+/// Fills `words` with `row` as pairs of i16 and then zeros, and returns the value of one unit. That is not finite if
+/// some value of the row is not.
+#[inline(always)]
+pub fn quantize<M: Machine>(machine: M, row: &[f32], words: &mut [MaybeUninit<f32>]) -> f32 {
+    let (ops, ints) = (machine.isa().f32(), machine.isa().i32());
+    assert_eq!(words.len(), words_for(row.len()));
+
+    // Four sums at a time hide the latency of each.
+    let (mut squares, mut largest) = ([ops.zero(); 4], [ops.zero(); 4]);
+    let mut blocks = row.chunks_exact(4 * M::LANES);
+    for block in &mut blocks {
+        for (index, x) in ops.load_many::<4>(block).into_iter().enumerate() {
+            squares[index] = ops.mul_add(x, x, squares[index]);
+            largest[index] = ops.max(largest[index], ops.abs(x));
+        }
+    }
+    for rest in blocks.remainder().chunks(M::LANES) {
+        let (x, _) = ops.load_pad(rest);
+        squares[0] = ops.mul_add(x, x, squares[0]);
+        largest[0] = ops.max(largest[0], ops.abs(x));
+    }
+    let norm = ops.sum(ops.add(ops.add(squares[0], squares[1]), ops.add(squares[2], squares[3]))).sqrt();
+    let largest = ops.max(ops.max(largest[0], largest[1]), ops.max(largest[2], largest[3]));
+    // The bits of non-negative floats order as integers do, and an integer maximum vectorises.
+    let largest = f32::from_bits(largest.to_array().into_iter().fold(0, |most, x| x.to_bits().max(most)));
+    let floor = (largest / f32::from(i16::MAX)).max(SMALLEST_UNIT);
+    let unit = if floor > norm / LONGEST_NORM { floor } else { norm / LONGEST_NORM };
+
+    let scale = ops.splat(1.0 / unit);
+    for (index, to) in words.chunks_exact_mut(M::LANES).enumerate() {
+        let from = row.get(2 * index * M::LANES..).unwrap_or_default();
+        let [low, high] = match from.len() >= 2 * M::LANES {
+            true => ops.load_many::<2>(from),
+            false => [ops.load_pad(from).0, ops.load_pad(from.get(M::LANES..).unwrap_or_default()).0],
+        };
+        let (low, high) = (ops.to_int_round(ops.mul(low, scale)), ops.to_int_round(ops.mul(high, scale)));
+        ops.store_uninit(ints.narrow_saturate(low, high).reinterpret_cast(), to);
+    }
+    unit
+}
+
+/// Rows of 16-bit integers, [`words_for`] their width apart, and each row's unit.
+pub struct QuantizedRows {
+    pub words: Vec<f32>,
+    pub units: Vec<f32>,
+}
+
+impl QuantizedRows {
+    pub fn new<M: Machine>(machine: M, values: &[f32], width: usize) -> Self {
+        use rayon::prelude::*;
+        // Less than this is not worth another core's while.
+        const TASK_VALUES: usize = 16_384;
+
+        let (rows, stride) = (values.len() / width, words_for(width));
+        let mut words = Vec::with_capacity(rows * stride);
+        let units = (words.spare_capacity_mut()[..rows * stride].par_chunks_exact_mut(stride))
+            .zip(values.par_chunks_exact(width))
+            .with_min_len(TASK_VALUES.div_ceil(width))
+            .map(|(words, row)| {
+                machine.run(
+                    #[inline(always)]
+                    || quantize(machine, row, words),
+                )
+            })
+            .collect();
+        // SAFETY: `quantize` wrote every word of every row.
+        unsafe { words.set_len(rows * stride) };
+        Self { words, units }
+    }
+}

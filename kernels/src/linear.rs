@@ -1,0 +1,76 @@
+//! `activation(x · weightᵀ + bias)`.
+
+use candle_core::{Result, Tensor};
+
+use crate::{
+    Backend, Weight, cpu,
+    weight::{PlainMatrix, matrix_dims},
+};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Activation {
+    Identity,
+    /// The exact form, by the error function.
+    Gelu,
+    GeluTanh,
+    Relu,
+    Silu,
+    Sigmoid,
+    Tanh,
+}
+
+pub struct Linear {
+    form: Form,
+    activation: Activation,
+}
+
+enum Form {
+    Plain { weights: Vec<PlainMatrix>, bias: Tensor },
+    Cpu(cpu::PackedLinear),
+}
+
+impl Linear {
+    /// Each part is an `[outputs, inputs]` weight and its bias. The outputs of several parts lie side by side, so that
+    /// layers with one input, such as query, key and value, make one product.
+    pub fn new(backend: &Backend, parts: &[(Weight, Option<Weight>)], activation: Activation) -> Result<Self> {
+        let mut biases = Vec::new();
+        for (weight, bias) in parts {
+            let (outputs, _) = matrix_dims(weight)?;
+            biases.extend(match bias {
+                Some(bias) => bias.read()?.reshape(outputs)?.to_vec1::<f32>()?,
+                None => vec![0.0; outputs],
+            });
+        }
+        let weights = parts.iter().map(|(weight, _)| weight);
+        let form = match backend {
+            Backend::Cpu(cpu) => Form::Cpu(cpu::PackedLinear::new(*cpu, &weights.collect::<Vec<_>>(), biases)?),
+            _ => Form::Plain {
+                weights: weights.map(|weight| PlainMatrix::new(backend, weight)).collect::<Result<_>>()?,
+                bias: Tensor::new(biases, backend.device())?,
+            },
+        };
+        Ok(Self { form, activation })
+    }
+
+    pub fn forward(&self, x: &Tensor) -> Result<Tensor> {
+        match &self.form {
+            Form::Cpu(packed) => packed.forward(x, self.activation),
+            Form::Plain { weights, bias } => {
+                let parts: Result<Vec<_>> = weights.iter().map(|weight| x.matmul(&weight.whole()?.t()?)).collect();
+                activate(Tensor::cat(&parts?, 1)?.broadcast_add(bias)?, self.activation)
+            }
+        }
+    }
+}
+
+fn activate(x: Tensor, activation: Activation) -> Result<Tensor> {
+    match activation {
+        Activation::Identity => Ok(x),
+        Activation::Gelu => x.gelu_erf(),
+        Activation::GeluTanh => x.gelu(),
+        Activation::Relu => x.relu(),
+        Activation::Silu => x.silu(),
+        Activation::Sigmoid => candle_nn::ops::sigmoid(&x),
+        Activation::Tanh => x.tanh(),
+    }
+}

@@ -1,0 +1,119 @@
+//! Files from the Hugging Face Hub, through the standard cache. What is cached is used without asking the Hub.
+
+use std::{
+    cell::Cell,
+    env, fs,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result, anyhow};
+use hf_hub::{
+    HFClient, HFError, HFRepositorySync, RepoTypeModel,
+    progress::{DownloadEvent, ProgressEvent, ProgressHandler},
+};
+use indicatif::{ProgressBar, ProgressStyle};
+
+use crate::checkpoint::WEIGHTS_FILE;
+
+pub struct HubModel {
+    repository: HFRepositorySync<RepoTypeModel>,
+    /// `snapshots/<commit>` in the cache. Every file comes from this one commit.
+    snapshot: PathBuf,
+    offline: Cell<bool>,
+}
+
+impl HubModel {
+    pub fn open(id: &str, revision: Option<&str>) -> Result<Self> {
+        let (owner, name) = hf_hub::split_id(id);
+        let repository = HFClient::builder().retry_max_attempts(2).build_sync()?.model(owner, name);
+        let offline =
+            env::var("HF_HUB_OFFLINE").is_ok_and(|on| ["1", "ON", "YES", "TRUE"].contains(&&*on.to_uppercase()));
+        let revision = revision.unwrap_or("main");
+        // Either may be absent at the top of a repository, but not both.
+        let anchor = match fetch(&repository, revision, "config.json", offline) {
+            Err(HFError::EntryNotFound { .. }) => fetch(&repository, revision, "modules.json", offline),
+            config => config,
+        };
+        let anchor = anchor.map_err(|error| match error {
+            HFError::LocalEntryNotFound { .. } => anyhow!("{id} is not in the cache, and HF_HUB_OFFLINE is set"),
+            HFError::Request { .. } => {
+                anyhow!(error).context(format!("{id} is not in the cache, and the Hub cannot be reached"))
+            }
+            _ => anyhow!(error).context(format!(
+                "{id} is not a folder here, and the Hub gives no such model at revision {revision} \
+                 (check the spelling; a private or gated model needs HF_TOKEN)"
+            )),
+        })?;
+        let snapshot = anchor.parent().context("the cache has no snapshot folder")?.to_owned();
+        Ok(Self { repository, snapshot, offline: offline.into() })
+    }
+
+    pub fn commit(&self) -> &str {
+        self.snapshot.file_name().and_then(|name| name.to_str()).unwrap_or_default()
+    }
+
+    pub fn find(&self, name: &str) -> Result<Option<PathBuf>> {
+        match fetch(&self.repository, self.commit(), name, self.offline.get()) {
+            Ok(path) => Ok(Some(path)),
+            Err(HFError::EntryNotFound { .. }) => {
+                self.record_absence(name);
+                Ok(None)
+            }
+            // Other tools fill the cache without noting which files do not exist. The weights are fetched last, so
+            // with them there the model is whole; without them, a missing file may be a setting that never arrived.
+            Err(HFError::LocalEntryNotFound { .. } | HFError::Request { .. })
+                if self.snapshot.join(WEIGHTS_FILE).exists() =>
+            {
+                self.offline.set(true);
+                Ok(None)
+            }
+            Err(error) => Err(anyhow!(error).context(format!("cannot download {name}"))),
+        }
+    }
+
+    /// Leaves the cache's marker for a file that does not exist, which the client omits behind some mirrors. Failing to
+    /// costs only a question to the Hub at the next start.
+    fn record_absence(&self, name: &str) {
+        let marker = self.snapshot.join("../../.no_exist").join(self.commit()).join(name);
+        let _ = fs::create_dir_all(marker.parent().unwrap_or(Path::new(""))).and_then(|()| fs::write(marker, ""));
+    }
+}
+
+fn fetch(
+    repository: &HFRepositorySync<RepoTypeModel>,
+    revision: &str,
+    name: &str,
+    offline: bool,
+) -> Result<PathBuf, HFError> {
+    let file = || repository.download_file().filename(name).revision(revision);
+    match file().local_files_only(true).send() {
+        Err(HFError::LocalEntryNotFound { .. }) if !offline => {
+            let bar = ProgressBar::hidden().with_message(format!("{} {name}", repository.repo_path()));
+            file().progress(Download(bar)).send()
+        }
+        cached => cached,
+    }
+}
+
+/// A bar on a terminal, and a line in the log, for each file large enough to wait for.
+struct Download(ProgressBar);
+
+impl ProgressHandler for Download {
+    fn on_progress(&self, event: &ProgressEvent) {
+        let ProgressEvent::Download(event) = event else { return };
+        let bar = &self.0;
+        match event {
+            DownloadEvent::Start { total_bytes, .. } if *total_bytes > 1 << 20 => {
+                tracing::info!(file = bar.message(), bytes = total_bytes, "downloading");
+                let style = ProgressStyle::with_template("{wide_bar} {bytes}/{total_bytes} {bytes_per_sec} {eta}");
+                bar.set_style(style.expect("the template is valid"));
+                bar.set_length(*total_bytes);
+                bar.set_draw_target(indicatif::ProgressDrawTarget::stderr());
+            }
+            DownloadEvent::Start { .. } => {}
+            DownloadEvent::Progress { files } => files.iter().for_each(|file| bar.set_position(file.bytes_completed)),
+            DownloadEvent::AggregateProgress { bytes_completed, .. } => bar.set_position(*bytes_completed),
+            DownloadEvent::Complete => bar.finish_and_clear(),
+        }
+    }
+}

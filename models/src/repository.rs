@@ -1,0 +1,83 @@
+//! A model's files, wherever they are.
+
+use std::{
+    fmt, fs,
+    path::{Component, Path, PathBuf},
+};
+
+use anyhow::{Context, Result, ensure};
+use serde::de::DeserializeOwned;
+
+use crate::hub::HubModel;
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Source {
+    Folder(PathBuf),
+    Hub { id: String, revision: Option<String> },
+}
+
+impl fmt::Display for Source {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Folder(path) => path.display().fmt(f),
+            Self::Hub { id, .. } => id.fmt(f),
+        }
+    }
+}
+
+pub struct Repository(Place);
+
+enum Place {
+    Folder(PathBuf),
+    Hub(Box<HubModel>),
+}
+
+impl Repository {
+    pub fn open(source: &Source) -> Result<Self> {
+        Ok(Self(match source {
+            Source::Folder(path) => Place::Folder(path.clone()),
+            Source::Hub { id, revision } => Place::Hub(Box::new(HubModel::open(id, revision.as_deref())?)),
+        }))
+    }
+
+    /// The Hub commit that the files come from.
+    pub fn revision(&self) -> Option<&str> {
+        match &self.0 {
+            Place::Folder(_) => None,
+            Place::Hub(model) => Some(model.commit()),
+        }
+    }
+
+    /// The local path of a file, downloaded if need be, or `None` if the model has no such file.
+    pub(crate) fn find(&self, name: &Path) -> Result<Option<PathBuf>> {
+        // Names come from modules.json, which a stranger may have written.
+        let inside = name.components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir));
+        ensure!(inside, "{} lies outside the model", name.display());
+        match &self.0 {
+            // A broken link counts as present, so that reading it fails rather than a setting being skipped.
+            Place::Folder(folder) => Ok(Some(folder.join(name)).filter(|path| path.is_symlink() || path.exists())),
+            Place::Hub(model) => model.find(&name.to_string_lossy()),
+        }
+    }
+
+    pub(crate) fn require(&self, name: &Path) -> Result<PathBuf> {
+        self.find(name)?.with_context(|| format!("{} is missing", name.display()))
+    }
+
+    pub(crate) fn optional_json<T: DeserializeOwned>(&self, name: impl AsRef<Path>) -> Result<Option<T>> {
+        self.find(name.as_ref())?.map(|path| read_json(&path)).transpose()
+    }
+
+    pub(crate) fn json<T: DeserializeOwned>(&self, name: impl AsRef<Path>) -> Result<T> {
+        read_json(&self.require(name.as_ref())?)
+    }
+}
+
+fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
+    let read = || -> Result<T> {
+        let bytes = fs::read(path)?;
+        let (text, ..) = encoding_rs::UTF_8.decode(&bytes);
+        Ok(serde_path_to_error::deserialize(&mut serde_json::Deserializer::from_str(&text))?)
+    };
+    read().with_context(|| format!("cannot read {}", path.display()))
+}

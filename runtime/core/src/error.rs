@@ -1,0 +1,69 @@
+//! Why a request or an item was refused, or failed.
+
+use serde::{Deserialize, Serialize};
+
+/// The stable name of an error. Callers branch on it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Code {
+    InvalidRequest,
+    UnknownRoute,
+    MethodNotAllowed,
+    UnknownModel,
+    UnknownRequest,
+    /// The ID is taken by a request with other content.
+    Conflict,
+    /// Past a limit, however idle the daemon is.
+    TooLarge,
+    InvalidInput,
+    InputTooLong,
+    Overloaded,
+    ResultsFull,
+    Unavailable,
+    DeadlineExceeded,
+    Cancelled,
+    InferenceFailed,
+    NonFiniteOutput,
+    ProcessorCrashed,
+}
+
+impl Code {
+    /// Whether the same request may succeed later.
+    pub fn retryable(self) -> bool {
+        matches!(
+            self,
+            Self::Overloaded | Self::ResultsFull | Self::Unavailable | Self::DeadlineExceeded | Self::Cancelled
+        )
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+#[error("{message}")]
+pub struct Error {
+    pub code: Code,
+    pub message: String,
+    /// The item at fault, if one is.
+    pub index: Option<usize>,
+}
+
+impl Error {
+    pub fn new(code: Code, message: impl Into<String>) -> Self {
+        Self { code, message: message.into(), index: None }
+    }
+
+    pub fn at(self, index: usize) -> Self {
+        Self { index: Some(index), ..self }
+    }
+
+    pub fn cancelled() -> Self {
+        Self::new(Code::Cancelled, "the request was cancelled")
+    }
+
+    pub fn deadline_exceeded() -> Self {
+        Self::new(Code::DeadlineExceeded, "the request was not finished within its timeout")
+    }
+
+    pub fn stopping() -> Self {
+        Self::new(Code::Unavailable, "batchd is stopping")
+    }
+}

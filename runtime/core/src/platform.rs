@@ -1,0 +1,65 @@
+//! Every call that only Linux has, with what other systems do without it.
+
+pub use system::*;
+
+/// The cores that the affinity mask and the cgroup's quota allow.
+pub fn usable_cores() -> usize {
+    std::thread::available_parallelism().map_or(1, usize::from)
+}
+
+#[cfg(target_os = "linux")]
+mod system {
+    use std::{ffi::CStr, fs, io, path::PathBuf};
+
+    /// Has the kernel kill this process when the thread that started it ends, even in the middle of a batch.
+    pub fn die_with_parent() -> io::Result<()> {
+        Ok(rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::KILL))?)
+    }
+
+    /// The running executable, even if its file has since been replaced by another version.
+    pub fn own_executable() -> io::Result<PathBuf> {
+        Ok("/proc/self/exe".into())
+    }
+
+    /// Sets what `top` calls this process.
+    pub fn set_process_name(name: &CStr) -> io::Result<()> {
+        Ok(rustix::thread::set_name(name)?)
+    }
+
+    pub fn peak_rss_bytes(pid: u32) -> Option<u64> {
+        let status = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
+        let kibibytes = status.lines().find_map(|line| line.strip_prefix("VmHWM:"))?.strip_suffix("kB")?;
+        Some(kibibytes.trim().parse::<u64>().ok()? * 1024)
+    }
+
+    /// Lowers a process's peak RSS to its RSS now.
+    pub fn reset_peak_rss(pid: u32) -> io::Result<()> {
+        fs::write(format!("/proc/{pid}/clear_refs"), "5")
+    }
+}
+
+#[cfg(not(target_os = "linux"))]
+mod system {
+    use std::{ffi::CStr, io, path::PathBuf};
+
+    /// The process still ends when it next uses its link to the daemon.
+    pub fn die_with_parent() -> io::Result<()> {
+        Ok(())
+    }
+
+    pub fn own_executable() -> io::Result<PathBuf> {
+        std::env::current_exe()
+    }
+
+    pub fn set_process_name(_: &CStr) -> io::Result<()> {
+        Ok(())
+    }
+
+    pub fn peak_rss_bytes(_: u32) -> Option<u64> {
+        None
+    }
+
+    pub fn reset_peak_rss(_: u32) -> io::Result<()> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
+}

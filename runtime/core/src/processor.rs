@@ -1,0 +1,81 @@
+//! What an executor needs from the thing that runs its batches, and how that thing is first measured.
+
+use std::{
+    io,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use crate::{
+    Error, Item, ModelId,
+    scheduler::{Curve, Profile},
+};
+
+/// An output or an error for each item of a batch, in order.
+pub type Outputs<O> = Vec<Result<O, Error>>;
+
+pub type Waker = Arc<dyn Fn() + Send + Sync>;
+
+/// Runs batches in the order that they are started. After an I/O error it is dead, and is dropped.
+pub trait Processor<I, O> {
+    /// Hands a batch over, even while another runs.
+    fn start(&mut self, model: ModelId, inputs: &[I]) -> io::Result<()>;
+
+    /// The outputs of the oldest batch, or `None` if `until` or the waker comes first.
+    fn wait(&mut self, until: Option<Instant>) -> io::Result<Option<Outputs<O>>>;
+
+    /// Ends the current `wait`, or else the next, from any thread.
+    fn waker(&self) -> Waker;
+
+    fn pid(&self) -> u32;
+}
+
+/// Runs one batch on an idle processor, and times it.
+pub fn run_batch<I, O>(
+    processor: &mut dyn Processor<I, O>,
+    model: ModelId,
+    inputs: &[I],
+) -> io::Result<(Outputs<O>, Duration)> {
+    let started = Instant::now();
+    processor.start(model, inputs)?;
+    loop {
+        if let Some(outputs) = processor.wait(None)? {
+            return Ok((outputs, started.elapsed()));
+        }
+    }
+}
+
+/// A model, as one processor is to serve it.
+#[derive(Debug, Clone)]
+pub struct ServedModel<I> {
+    pub model: ModelId,
+    /// An item to warm up with. Without one, the processor only ever sees callers' inputs.
+    pub example: Option<Item<I>>,
+    pub max_items: usize,
+    pub max_cost: u64,
+}
+
+impl<I: Clone> ServedModel<I> {
+    /// Times batches of doubling size, briefly. The curve goes on doubling under real load if that still pays.
+    pub fn warm_up<O>(&self, processor: &mut dyn Processor<I, O>) -> io::Result<Profile> {
+        const REPEATS: usize = 3;
+        let long_enough = |sizes: usize| Duration::from_millis(if sizes < 4 { 100 } else { 12 });
+
+        let mut times = Vec::new();
+        if let Some(example) = &self.example {
+            let most = self.max_items.min((self.max_cost / example.cost).max(1) as usize);
+            for items in std::iter::successors(Some(1), |&items| (items < most).then(|| most.min(2 * items))) {
+                let inputs = vec![example.input.clone(); items];
+                let mut best = Duration::MAX;
+                for _ in 0..REPEATS {
+                    best = best.min(run_batch(processor, self.model, &inputs)?.1);
+                }
+                times.push((items as u64 * example.cost, best));
+                if best > long_enough(times.len()) {
+                    break;
+                }
+            }
+        }
+        Ok(Profile { curve: Curve::new(&times, self.max_cost), max_items: self.max_items })
+    }
+}

@@ -1,0 +1,127 @@
+//! Rules 1 and 2: the time that a batch takes on one processor, and the size that follows from it.
+
+use std::time::Duration;
+
+/// A batch is the smallest that reaches this share of the best throughput.
+const ENOUGH: f64 = 0.95;
+/// One batch in this many tries a neighbouring size, so that the curve stays true around the chosen one.
+const PROBE_EVERY: u64 = 16;
+// A busy or throttled machine slows every size alike, so most of a surprise is put down to that, and little to the
+// size that happened to be running.
+const DRIFT_GAIN: f64 = 0.25;
+const SHAPE_GAIN: f64 = 0.04;
+/// Past this typical relative error, predictions say nothing.
+const ERRATIC: f64 = 0.5;
+
+#[derive(Debug, Clone, Copy)]
+struct Point {
+    cost: u64,
+    seconds: f64,
+}
+
+impl Point {
+    fn rate(self) -> f64 {
+        self.cost as f64 / self.seconds
+    }
+}
+
+#[derive(Debug, Clone)]
+pub struct Curve {
+    /// Each costs about twice the one before.
+    points: Vec<Point>,
+    /// How much slower everything runs now than `points` says.
+    drift: f64,
+    typical_error: f64,
+    batches: u64,
+    max_cost: u64,
+    warmed_up: bool,
+}
+
+fn seconds(time: Duration) -> f64 {
+    time.as_secs_f64().max(1e-9)
+}
+
+impl Curve {
+    /// `warm_up` has times by rising cost. With none, batches start at one item and double while that pays.
+    pub fn new(warm_up: &[(u64, Duration)], max_cost: u64) -> Self {
+        let points = warm_up.iter().map(|&(cost, time)| Point { cost, seconds: seconds(time) }).collect();
+        Self { points, drift: 1.0, typical_error: 0.0, batches: 0, max_cost, warmed_up: !warm_up.is_empty() }
+    }
+
+    /// A model that could be warmed up takes time by its cost, so noise on it is the machine's and passes.
+    fn is_erratic(&self) -> bool {
+        !self.warmed_up && self.typical_error > ERRATIC
+    }
+
+    /// Cost a second at the chosen size, unless that is unknown or erratic.
+    pub fn rate(&self) -> Option<f64> {
+        self.knee().filter(|_| !self.is_erratic()).map(|knee| self.points[knee].rate() / self.drift)
+    }
+
+    pub(super) fn typical_error(&self) -> f64 {
+        self.typical_error
+    }
+
+    pub fn predict_seconds(&self, cost: u64) -> f64 {
+        let Some(last) = self.points.last() else { return 0.0 };
+        let between: f64 =
+            self.neighbours(cost).map(|(index, weight)| self.points[index].seconds * weight).iter().sum();
+        self.drift * between * (cost as f64 / last.cost as f64).max(1.0)
+    }
+
+    /// The points on either side of `cost`, each weighted by its nearness.
+    fn neighbours(&self, cost: u64) -> [(usize, f64); 2] {
+        let above = self.points.partition_point(|point| point.cost < cost);
+        if above == 0 || above == self.points.len() {
+            return [(above.saturating_sub(1), 1.0), (0, 0.0)];
+        }
+        let (low, high) = (self.points[above - 1].cost, self.points[above].cost);
+        let weight = (cost - low) as f64 / (high - low) as f64;
+        [(above - 1, 1.0 - weight), (above, weight)]
+    }
+
+    fn knee(&self) -> Option<usize> {
+        let best = self.points.iter().map(|point| point.rate()).fold(0.0, f64::max);
+        self.points.iter().position(|point| point.rate() >= ENOUGH * best)
+    }
+
+    /// The cost of the smallest batch that is nearly as efficient as any.
+    pub fn chosen_cost(&self) -> u64 {
+        self.knee().map_or(1, |knee| self.points[knee].cost)
+    }
+
+    /// The cost that has not been measured and may pay, if the largest that has been is the best.
+    fn untried_cost(&self) -> Option<u64> {
+        let last = self.points.last()?;
+        (self.chosen_cost() == last.cost && last.cost < self.max_cost).then(|| self.max_cost.min(2 * last.cost))
+    }
+
+    /// The cost to fill the next batch to: the chosen one, or now and then another, to measure it.
+    pub fn next_cost(&self) -> u64 {
+        let Some(knee) = self.knee() else { return 1 };
+        if self.is_erratic() {
+            return self.max_cost;
+        }
+        let index = match self.batches % (2 * PROBE_EVERY) {
+            PROBE_EVERY => (knee + 1).min(self.points.len() - 1),
+            0 if self.batches > 0 => knee.saturating_sub(1),
+            _ => knee,
+        };
+        self.untried_cost().unwrap_or(self.points[index].cost)
+    }
+
+    pub fn observe(&mut self, cost: u64, time: Duration) {
+        self.batches += 1;
+        if self.points.is_empty() || self.untried_cost().is_some_and(|untried| cost >= untried) {
+            self.points.push(Point { cost, seconds: seconds(time) / self.drift });
+            return;
+        }
+        // The clamp keeps one frozen batch from erasing what is known.
+        let surprise = (seconds(time) / self.predict_seconds(cost)).min(3.0) - 1.0;
+        self.typical_error += 0.1 * (surprise.abs() - self.typical_error);
+        self.drift *= 1.0 + DRIFT_GAIN * surprise;
+        for (index, weight) in self.neighbours(cost) {
+            self.points[index].seconds *= 1.0 + SHAPE_GAIN * weight * surprise;
+        }
+    }
+}

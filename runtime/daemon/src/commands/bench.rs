@@ -1,0 +1,74 @@
+//! `batchd bench`
+
+use std::{
+    num::NonZeroU16,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result, ensure};
+use batchd_bench::Sweep;
+use batchd_core::Item;
+use batchd_models::SAMPLE_TEXTS;
+use serde::Deserialize;
+
+use crate::{
+    catalog::Catalog,
+    config::{Config, read_text},
+    cpu_device, logging,
+};
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// Items in a batch [default: 1, 2, 4 ... 128, and the scheduler's choice]
+    #[arg(long, value_name = "1,2,4", value_delimiter = ',')]
+    batch_sizes: Vec<NonZeroU16>,
+    /// One text on each line, or in a .jsonl file, objects with a "text" [default: built-in text]
+    #[arg(long, value_name = "FILE")]
+    input: Option<PathBuf>,
+    /// Print an array of rows in place of the table
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn run(config: &Config, options: &Options) -> Result<()> {
+    let names: Vec<_> = config.models.keys().collect();
+    ensure!(names.len() == 1, "bench times one model; pick one of {names:?} with --model");
+    let texts = match &options.input {
+        Some(file) => read_texts(file).with_context(|| file.display().to_string())?,
+        None => SAMPLE_TEXTS.map(str::to_owned).into(),
+    };
+    logging::start(config.log_format, config.log_level);
+    let catalog = Catalog::read(config)?;
+    let (encoder, prompt) = (&catalog.loaded[0].model.encoder, &catalog.find(None)?.default_prompt);
+    let item = |text: &String| {
+        let input = encoder.encode(prompt, text)?.tokens;
+        Ok(Item { cost: input.ids.len() as u64, input })
+    };
+    let items = texts.iter().map(item).collect::<Result<Vec<_>>>()?;
+
+    let mut executor = cpu_device::executor(config, &catalog, Default::default());
+    let sizes: Vec<usize> = options.batch_sizes.iter().map(|size| size.get().into()).collect();
+    let sweep = Sweep::run(&mut *(executor.launch)()?, &executor.models[0], &items, &sizes)?;
+    super::print(&if options.json { serde_json::to_string_pretty(&sweep.rows)? } else { batchd_bench::table(&sweep) })
+}
+
+fn read_texts(file: &Path) -> Result<Vec<String>> {
+    #[derive(Deserialize)]
+    struct Line {
+        text: String,
+    }
+
+    let content = read_text(file)?;
+    let is_json = |extension: &std::ffi::OsStr| {
+        ["jsonl", "ndjson", "json"].iter().any(|json| extension.eq_ignore_ascii_case(json))
+    };
+    let texts: Vec<String> = if file.extension().is_some_and(is_json) {
+        let lines = serde_json::Deserializer::from_str(&content).into_iter::<Line>();
+        let texts = lines.map(|line| line.map(|line| line.text)).collect::<Result<_, _>>();
+        texts.context("expected one object with a \"text\" on each line")?
+    } else {
+        content.split(['\n', '\r']).filter(|line| !line.trim().is_empty()).map(str::to_owned).collect()
+    };
+    ensure!(!texts.is_empty(), "the file has no text");
+    Ok(texts)
+}

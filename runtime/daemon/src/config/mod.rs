@@ -1,0 +1,198 @@
+//! The configuration. One struct is at once the file's schema, the flags and the variables.
+
+mod overrides;
+mod values;
+
+use std::{
+    collections::BTreeMap,
+    fs,
+    num::{NonZeroU16, NonZeroUsize},
+    path::Path,
+    time::Duration,
+};
+
+use anyhow::{Context, Result, ensure};
+use batchd_core::platform;
+use batchd_models::{InstructionSet, PoolingMode, Precision, Source};
+use bytesize::ByteSize;
+use serde::{Deserialize, Serialize};
+
+use self::values::by_name;
+pub use self::{
+    overrides::{Overrides, naming_the_variable},
+    values::{AvailableInstructionSet, Device, DeviceChoice, Listen},
+};
+use crate::logging::{LogFormat, LogLevel};
+
+const DEFAULT_MODEL: &str = "sentence-transformers/all-MiniLM-L6-v2";
+
+#[derive(Debug, Clone, Serialize, Deserialize, clap::Args)]
+#[serde(default, deny_unknown_fields)]
+#[command(about = None, long_about = None)]
+pub struct Config {
+    /// A Hub ID, a folder, or a name from the file, to use in place of the file's models; may be repeated
+    /// [default: sentence-transformers/all-MiniLM-L6-v2]
+    #[arg(long = "model", env = "BATCHD_MODEL", value_name = "ID_OR_DIR", value_delimiter = ',')]
+    #[serde(skip)]
+    chosen_models: Vec<String>,
+    /// [default: 127.0.0.1:8080]
+    #[arg(long, env = "BATCHD_LISTEN", value_name = "HOST:PORT", value_parser = by_name::<Listen>)]
+    pub listen: Listen,
+    /// auto or cpu [default: auto]
+    #[arg(long, env = "BATCHD_DEVICE", value_parser = by_name::<DeviceChoice>)]
+    pub device: DeviceChoice,
+    /// auto or f32 [default: auto]
+    #[arg(long, env = "BATCHD_PRECISION", value_parser = by_name::<Precision>)]
+    pub precision: Precision,
+    /// Compute threads [default: the cores that the cgroup and the affinity mask allow]
+    #[arg(long, env = "BATCHD_CPU_THREADS", value_name = "COUNT")]
+    pub cpu_threads: NonZeroU16,
+    /// avx512-vnni, avx512, avx2-vnni, avx2 or portable [default: the best that this CPU has]
+    #[arg(long, env = "BATCHD_CPU_INSTRUCTIONS", value_name = "SET", value_parser = by_name::<AvailableInstructionSet>)]
+    pub cpu_instructions: AvailableInstructionSet,
+    /// The largest request body [default: 64MiB]
+    #[arg(long, env = "BATCHD_MAX_BODY_BYTES", value_name = "SIZE")]
+    pub max_body_bytes: ByteSize,
+    /// The memory for requests whose callers are waiting [default: 512MiB]
+    #[arg(long, env = "BATCHD_MAX_PENDING_BYTES", value_name = "SIZE")]
+    pub max_pending_bytes: ByteSize,
+    /// The memory for submitted requests and their results [default: 1GiB]
+    #[arg(long, env = "BATCHD_MAX_RESULT_BYTES", value_name = "SIZE")]
+    pub max_result_bytes: ByteSize,
+    /// How long a result is kept after it finishes [default: 24h]
+    #[arg(long, env = "BATCHD_RESULT_TTL", value_name = "TIME", value_parser = humantime::parse_duration)]
+    #[serde(with = "humantime_serde")]
+    pub result_ttl: Duration,
+    /// [default: text]
+    #[arg(long, env = "BATCHD_LOG_FORMAT", value_name = "FORMAT")]
+    pub log_format: LogFormat,
+    /// [default: info]
+    #[arg(long, env = "BATCHD_LOG_LEVEL", value_name = "LEVEL")]
+    pub log_level: LogLevel,
+    /// How often each active model's activity is logged [default: 1m]
+    #[arg(long, env = "BATCHD_LOG_INTERVAL", value_name = "TIME", value_parser = humantime::parse_duration)]
+    #[serde(with = "humantime_serde")]
+    pub log_interval: Duration,
+    #[arg(skip)]
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub devices: BTreeMap<Device, DeviceConfig>,
+    #[arg(skip)]
+    pub models: BTreeMap<String, ModelConfig>,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            chosen_models: Vec::new(),
+            listen: Listen::default(),
+            device: DeviceChoice::Auto,
+            precision: Precision::Auto,
+            cpu_threads: NonZeroU16::new(platform::usable_cores() as u16).unwrap_or(NonZeroU16::MIN),
+            cpu_instructions: AvailableInstructionSet(InstructionSet::available()[0]),
+            max_body_bytes: ByteSize::mib(64),
+            max_pending_bytes: ByteSize::mib(512),
+            max_result_bytes: ByteSize::gib(1),
+            result_ttl: Duration::from_hours(24),
+            log_format: LogFormat::Text,
+            log_level: LogLevel::Info,
+            log_interval: Duration::from_mins(1),
+            devices: BTreeMap::new(),
+            models: BTreeMap::new(),
+        }
+    }
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct DeviceConfig {
+    pub max_batch_size: Option<NonZeroUsize>,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ModelConfig {
+    /// After loading, an absolute path or a Hub ID.
+    source: String,
+    revision: Option<String>,
+    pub precision: Option<Precision>,
+    pub prompt: Option<String>,
+    pub pooling: Option<PoolingMode>,
+    pub max_batch_size: Option<NonZeroUsize>,
+}
+
+impl ModelConfig {
+    fn from_source(source: &str) -> Self {
+        Self { source: source.to_owned(), ..Self::default() }
+    }
+
+    pub fn source(&self) -> Source {
+        match Path::new(&self.source).is_absolute() {
+            true => Source::Folder(self.source.clone().into()),
+            false => Source::Hub { id: self.source.clone(), revision: self.revision.clone() },
+        }
+    }
+
+    /// Makes the source absolute if it is a folder, seen from `base`.
+    fn resolve_source(&mut self, base: &Path) -> Result<()> {
+        let path = match (self.source.strip_prefix("~/"), std::env::home_dir()) {
+            (Some(rest), Some(home)) => home.join(rest),
+            _ => base.join(&self.source),
+        };
+        let is_name = |part: &str| {
+            part.starts_with(char::is_alphanumeric)
+                && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
+        };
+        ensure!(!self.source.is_empty(), "the source is empty; expected a folder or a Hub ID (owner/name)");
+        if path.is_dir() {
+            ensure!(self.revision.is_none(), "`revision` is for a Hub ID, and {} is a folder", path.display());
+            self.source = path.canonicalize()?.to_str().context("the folder's path is not UTF-8")?.to_owned();
+        } else {
+            let is_hub_id = !path.exists() && self.source.splitn(2, '/').all(is_name);
+            ensure!(is_hub_id, "expected a folder or a Hub ID (owner/name), and {} is neither", path.display());
+        }
+        Ok(())
+    }
+}
+
+impl Config {
+    /// The file, under the variables, under the flags. It always has a model, and every model has its precision.
+    pub fn load(file: Option<&Path>, overrides: &Overrides) -> Result<Self> {
+        let read = |file: &Path| Self::read(file).with_context(|| file.display().to_string());
+        let mut config = file.map(read).transpose()?.unwrap_or_default();
+        overrides.apply(&mut config)?;
+
+        if config.chosen_models.is_empty() && config.models.is_empty() {
+            config.chosen_models.push(DEFAULT_MODEL.into());
+        }
+        if !config.chosen_models.is_empty() {
+            let in_file = std::mem::take(&mut config.models);
+            for name in &config.chosen_models {
+                let mut model = in_file.get(name).cloned().unwrap_or_else(|| ModelConfig::from_source(name));
+                if !in_file.contains_key(name) {
+                    model.resolve_source(Path::new("")).context("--model")?;
+                }
+                config.models.insert(name.clone(), model);
+            }
+        }
+        for model in config.models.values_mut() {
+            model.precision = model.precision.filter(|_| !overrides.sets_precision()).or(Some(config.precision));
+        }
+        Ok(config)
+    }
+
+    fn read(file: &Path) -> Result<Self> {
+        let mut config: Self = toml::from_str(&read_text(file)?)?;
+        for (name, model) in &mut config.models {
+            model.resolve_source(file.parent().unwrap_or(file)).with_context(|| format!("[models.{name}]"))?;
+        }
+        Ok(config)
+    }
+}
+
+/// A text file in UTF-8, or in UTF-16 with a byte-order mark.
+pub fn read_text(file: &Path) -> Result<String> {
+    let bytes = fs::read(file)?;
+    let (text, _, malformed) = encoding_rs::UTF_8.decode(&bytes);
+    ensure!(!malformed, "the file is not UTF-8 text; save it as UTF-8");
+    Ok(text.into_owned())
+}

@@ -1,0 +1,57 @@
+//! The flags and variables, kept unparsed until there is a file's configuration to lay them over.
+
+use clap::{
+    ArgMatches, Args, Command, Error, FromArgMatches,
+    error::{ContextKind, ContextValue},
+};
+
+use super::Config;
+
+pub struct Overrides(ArgMatches);
+
+impl Overrides {
+    pub(super) fn apply(&self, config: &mut Config) -> Result<(), Error> {
+        config.update_from_arg_matches(&self.0)
+    }
+
+    pub(super) fn sets_precision(&self) -> bool {
+        self.0.contains_id("precision")
+    }
+}
+
+impl FromArgMatches for Overrides {
+    fn from_arg_matches(matches: &ArgMatches) -> Result<Self, Error> {
+        Ok(Self(matches.clone()))
+    }
+
+    fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), Error> {
+        self.0 = matches.clone();
+        Ok(())
+    }
+}
+
+impl Args for Overrides {
+    /// In the form for updates, no flag is required and none has a default.
+    fn augment_args(command: Command) -> Command {
+        let about = command.get_about().cloned().unwrap_or_default();
+        Config::augment_args_for_update(command).about(about)
+    }
+
+    fn augment_args_for_update(command: Command) -> Command {
+        Self::augment_args(command)
+    }
+}
+
+/// clap blames a flag for a bad value even when that came from the flag's variable.
+pub fn naming_the_variable(mut error: Error) -> Error {
+    if let (Some(ContextValue::String(flag)), Some(ContextValue::String(value))) =
+        (error.get(ContextKind::InvalidArg), error.get(ContextKind::InvalidValue))
+    {
+        let name = flag.split(' ').next().unwrap_or(flag).trim_start_matches('-');
+        let variable = format!("BATCHD_{}", name.replace('-', "_").to_uppercase());
+        if std::env::var(&variable).is_ok_and(|set| set == *value) {
+            error.insert(ContextKind::InvalidArg, ContextValue::String(variable));
+        }
+    }
+    error
+}

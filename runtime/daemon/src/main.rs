@@ -1,0 +1,86 @@
+//! The `batchd` executable: its commands, configuration and routes.
+
+mod catalog;
+mod commands;
+mod config;
+mod cpu_device;
+mod logging;
+mod node;
+mod prepare;
+mod routes;
+
+use std::{path::PathBuf, process::ExitCode};
+
+use clap::{Parser, Subcommand};
+
+use crate::config::{Config, Overrides};
+
+/// A batched-inference daemon
+#[derive(Parser)]
+#[command(version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Serve models over HTTP
+    Serve {
+        #[command(flatten)]
+        file: ConfigFile,
+        #[command(flatten)]
+        overrides: Overrides,
+    },
+    /// Validate a configuration, and print it with its defaults
+    Check {
+        /// A TOML configuration
+        #[arg(env = "BATCHD_CONFIG")]
+        file: PathBuf,
+        #[command(flatten)]
+        overrides: Overrides,
+    },
+    /// Time a model at each batch size
+    Bench {
+        #[command(flatten)]
+        options: commands::bench::Options,
+        #[command(flatten)]
+        file: ConfigFile,
+        #[command(flatten)]
+        overrides: Overrides,
+    },
+    /// The child process that `serve` and `bench` start
+    #[command(hide = true)]
+    Processor,
+}
+
+#[derive(clap::Args)]
+struct ConfigFile {
+    /// A TOML configuration. Flags override BATCHD_* variables, which override the file
+    #[arg(long, env = "BATCHD_CONFIG", value_name = "FILE")]
+    config: Option<PathBuf>,
+}
+
+fn run(command: Command) -> anyhow::Result<()> {
+    match command {
+        Command::Serve { file, overrides } => commands::serve::run(Config::load(file.config.as_deref(), &overrides)?),
+        Command::Check { file, overrides } => {
+            commands::print(&toml::to_string(&Config::load(Some(&file), &overrides)?)?)
+        }
+        Command::Bench { options, file, overrides } => {
+            commands::bench::run(&Config::load(file.config.as_deref(), &overrides)?, &options)
+        }
+        Command::Processor => batchd_processor::run(),
+    }
+}
+
+fn main() -> ExitCode {
+    let cli = Cli::try_parse().unwrap_or_else(|error| config::naming_the_variable(error).exit());
+    match run(cli.command) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            logging::fatal(&error);
+            ExitCode::FAILURE
+        }
+    }
+}
