@@ -1,8 +1,9 @@
 //! Fused attention: scores, softmax and the weighted sum for a few queries at a time, in memory linear in the length.
 //!
-//! Scores are laid out `[key][query]`, with a query in each lane, so the softmax needs no sum across lanes.
+//! Scores are laid out `[key][query]`, with a query in each lane, so the softmax needs no sum across lanes. At 16 bits,
+//! the queries, the keys and the values of one head of one sequence each have one scale.
 
-use std::ops::Range;
+use std::{marker::PhantomData, ops::Range};
 
 use bytemuck::Zeroable;
 use candle_core::{Result, Tensor};
@@ -13,181 +14,285 @@ use rten_simd::{
 };
 
 use super::{
-    Cpu,
+    Cpu, Products,
     buffer::{Aligned, CacheLine, Output},
-    isa::{Machine, with_machine},
-    math::exp2,
+    isa::{Floats, Machine, with_machine},
+    math::{exp2, largest_lane},
     op::{Argument, SliceOp},
-    tile::{F32, Product, TILE_ROWS, row_tiles, store_first},
+    quantize::{LONGEST_NORM, SMALLEST_UNIT},
+    tile::{F32, Format, Int16, Product, TILE_ROWS, row_tiles, store_first},
 };
 use crate::Sequences;
 
 /// The width of both products. Two vectors keep a block's scores in L1 at common lengths.
 const VECTORS: usize = 2;
+/// At 16 bits, values are scaled up to this, and a query's weights until they add up to `WEIGHT_TOTAL`. Rounding adds
+/// at most a half for each key, so their product stays within an i32 up to a length of 130,000.
+const LARGEST_VALUE: f32 = 8191.0;
+const WEIGHT_TOTAL: f32 = 196_000.0;
 
 /// The caller has checked that `qkv` is `[sequences.tokens(), 3 * heads * head_size]`.
 pub fn attend(cpu: Cpu, qkv: &Tensor, sequences: &Sequences, heads: usize) -> Result<Tensor> {
     let width = qkv.dim(1)? / 3;
     let run = |qkv: Argument| {
-        let qkv = qkv.values()?;
         let output = Output::new(sequences.tokens(), width);
-        let longest = sequences.iter().map(|rows| rows.len()).max().unwrap_or(0);
-        with_machine!(cpu, |machine| {
-            let new_worker = || Worker::new(machine, qkv, width, width / heads, longest, &output);
-            (0..sequences.count() * heads).into_par_iter().for_each_init(new_worker, |worker, task| {
-                machine.run(
-                    #[inline(always)]
-                    || worker.attend(sequences.rows(task / heads), task % heads),
-                );
-            });
+        let input = Input { qkv: qkv.values()?, width, head_size: width / heads };
+        with_machine!(cpu, |machine| match cpu.products() {
+            Products::Int16 => each_head::<_, Int16>(machine, input, sequences, &output),
+            Products::F32 => each_head::<_, F32>(machine, input, sequences, &output),
         });
-        // SAFETY: the tasks cover every head of every sequence.
+        // SAFETY: `each_head` covers every head of every sequence.
         Ok(unsafe { output.into_values() })
     };
     qkv.contiguous()?.apply_op1_no_bwd(&SliceOp { name: "attention", shape: (sequences.tokens(), width), run })
 }
 
-struct Worker<'a, M> {
-    machine: M,
+#[derive(Clone, Copy)]
+struct Input<'a> {
     qkv: &'a [f32],
     width: usize,
     head_size: usize,
-    output: &'a Output,
-    /// Keys, then values, as `[panel of the head][token][column]`; then queries as `[column][query]`; then scores.
-    scratch: Aligned,
 }
 
-impl<'a, M: Machine> Worker<'a, M> {
+fn each_head<M: Machine, F: Format>(machine: M, input: Input, sequences: &Sequences, output: &Output) {
+    let heads = input.width / input.head_size;
+    let longest = sequences.iter().map(|rows| rows.len()).max().unwrap_or(0);
+    let scratch = || Aligned::zeroed(Head::<M, F>::scratch_sizes(input.head_size, longest).iter().sum());
+    (0..sequences.count() * heads).into_par_iter().for_each_init(scratch, |scratch, task| {
+        let (rows, column) = (sequences.rows(task / heads), task % heads * input.head_size);
+        let head = Head::<M, F> { machine, input, rows, column, output, format: PhantomData };
+        machine.run(
+            #[inline(always)]
+            || head.attend(scratch),
+        );
+    });
+}
+
+/// One head of one sequence. Its rectangle of the output is its own.
+struct Head<'a, M, F> {
+    machine: M,
+    input: Input<'a>,
+    rows: Range<usize>,
+    column: usize,
+    output: &'a Output,
+    format: PhantomData<F>,
+}
+
+/// A head's keys as `[token][word]`, its values as `[panel][word of tokens][column]`, and the units of all three parts.
+struct Packed<'a> {
+    keys: &'a [f32],
+    values: &'a [f32],
+    units: [f32; 3],
+}
+
+impl<M: Machine, F: Format> Head<'_, M, F> {
     const BLOCK: usize = VECTORS * M::LANES;
 
-    fn new(machine: M, qkv: &'a [f32], width: usize, head_size: usize, longest: usize, output: &'a Output) -> Self {
-        let padded = head_size.next_multiple_of(Self::BLOCK);
-        let scratch = Aligned::zeroed(2 * longest * padded + (padded + longest) * Self::BLOCK);
-        Self { machine, qkv, width, head_size, output, scratch }
+    /// The words in one query or key.
+    #[inline(always)]
+    fn words(head_size: usize) -> usize {
+        head_size.next_multiple_of(F::VALUES * M::LANES) / F::VALUES
+    }
+
+    /// Of the queries, keys and values, of a block's transposed queries, and of its scores.
+    #[inline(always)]
+    fn scratch_sizes(head_size: usize, length: usize) -> [usize; 5] {
+        let (words, steps) = (Self::words(head_size), length.div_ceil(F::VALUES));
+        let values = steps * head_size.next_multiple_of(Self::BLOCK);
+        [length * words, length * words, values, words * Self::BLOCK, steps * F::VALUES * Self::BLOCK]
+    }
+
+    /// A vector of a token's query (0), key (1) or value (2). What lies past the head or the sequence is zero.
+    #[inline(always)]
+    fn load(&self, token: usize, part: usize, offset: usize) -> Floats<M> {
+        let (ops, Input { qkv, width, head_size }) = (self.machine.isa().f32(), self.input);
+        if token >= self.rows.len() || offset >= head_size {
+            return ops.zero();
+        }
+        let from = &qkv[((self.rows.start + token) * 3 + part) * width + self.column + offset..];
+        if offset + M::LANES <= head_size { ops.load(from) } else { ops.load_pad(&from[..head_size - offset]).0 }
+    }
+
+    /// What one step of the format is worth in a part. It is NaN if the part is not all finite.
+    #[inline(always)]
+    fn unit(&self, part: usize) -> f32 {
+        if F::VALUES == 1 {
+            return 1.0;
+        }
+        let ops = self.machine.isa().f32();
+        let (mut largest, mut total) = (ops.zero(), ops.zero());
+        for token in 0..self.rows.len() {
+            for offset in (0..self.input.head_size).step_by(M::LANES) {
+                let size = ops.abs(self.load(token, part, offset));
+                (largest, total) = (ops.max(largest, size), ops.add(total, size));
+            }
+        }
+        let limit = if part == 2 { LARGEST_VALUE } else { LONGEST_NORM / (self.input.head_size.max(2) as f32).sqrt() };
+        let unit = (largest_lane(self.machine, largest) / limit).max(SMALLEST_UNIT);
+        if ops.sum(total).is_finite() { unit } else { f32::NAN }
+    }
+
+    /// Queries and keys may pair their values in any way, so long as it is the same way.
+    #[inline(always)]
+    fn pack_rows(&self, part: usize, unit: f32, to: &mut [f32]) {
+        let ops = self.machine.isa().f32();
+        let scale = ops.splat(1.0 / unit);
+        for (token, words) in to.chunks_exact_mut(Self::words(self.input.head_size)).enumerate() {
+            for (index, to) in words.chunks_exact_mut(M::LANES).enumerate() {
+                let offset = index * F::VALUES * M::LANES;
+                let (low, high) = (self.load(token, part, offset), self.load(token, part, offset + M::LANES));
+                ops.store(F::pack(self.machine, [ops.mul(low, scale), ops.mul(high, scale)]), to);
+            }
+        }
     }
 
     #[inline(always)]
-    fn attend(&mut self, rows: Range<usize>, head: usize) {
-        let (machine, head_size, length) = (self.machine, self.head_size, rows.len());
-        let padded = head_size.next_multiple_of(Self::BLOCK);
-        let (keys, rest) = self.scratch.split_at_mut(length * padded);
-        let (values, rest) = rest.split_at_mut(length * padded);
-        let (queries, scores) = rest.split_at_mut(padded * Self::BLOCK);
-        let (qkv, width) = (self.qkv, self.width);
-        let part =
-            |token: usize, part| &qkv[((rows.start + token) * 3 + part) * width + head * head_size..][..head_size];
-
-        for token in 0..length {
-            copy(machine, part(token, 1), &mut keys[token * padded..]);
-            for (panel, columns) in part(token, 2).chunks(Self::BLOCK).enumerate() {
-                copy(machine, columns, &mut values[(panel * length + token) * Self::BLOCK..]);
+    fn pack_values(&self, unit: f32, to: &mut [f32]) {
+        let ops = self.machine.isa().f32();
+        let scale = ops.splat(1.0 / unit);
+        for (panel, to) in to.chunks_exact_mut(self.rows.len().div_ceil(F::VALUES) * Self::BLOCK).enumerate() {
+            for (index, to) in to.chunks_exact_mut(M::LANES).enumerate() {
+                let (token, offset) = (index / VECTORS * F::VALUES, panel * Self::BLOCK + index % VECTORS * M::LANES);
+                let (low, high) = (self.load(token, 2, offset), self.load(token + 1, 2, offset));
+                ops.store(F::pack(self.machine, [ops.mul(low, scale), ops.mul(high, scale)]), to);
             }
         }
+    }
+
+    #[inline(always)]
+    fn attend(&self, scratch: &mut [f32]) {
+        let (length, words) = (self.rows.len(), Self::words(self.input.head_size));
+        let sizes = Self::scratch_sizes(self.input.head_size, length);
+        let (queries, rest) = scratch.split_at_mut(sizes[0]);
+        let (keys, rest) = rest.split_at_mut(sizes[1]);
+        let (values, rest) = rest.split_at_mut(sizes[2]);
+        let (transposed, scores) = rest.split_at_mut(sizes[3]);
+
+        let mut units = [0.0; 3];
+        for (part, to) in [&mut *queries, &mut *keys].into_iter().enumerate() {
+            units[part] = self.unit(part);
+            self.pack_rows(part, units[part], to);
+        }
+        units[2] = self.unit(2);
+        self.pack_values(units[2], values);
+
+        let packed = Packed { keys, values, units };
         for first in (0..length).step_by(Self::BLOCK) {
-            let count = Self::BLOCK.min(length - first);
-            let block = Block { machine, head_size, length, count, lanes: count.next_multiple_of(M::LANES) };
-            for query in 0..count {
-                for (lanes, &value) in queries.chunks_exact_mut(block.lanes).zip(part(first + query, 0)) {
-                    lanes[query] = value;
-                }
+            let block = first..length.min(first + Self::BLOCK);
+            let queries = &queries[block.start * words..block.end * words];
+            match block.len() > M::LANES {
+                true => self.attend_block::<VECTORS>(&packed, block, queries, transposed, scores),
+                false => self.attend_block::<1>(&packed, block, queries, transposed, scores),
             }
-            block.score(keys, queries, scores);
-            let shares = block.exponentiate(scores);
-            // SAFETY: these rows and this head's columns are this task's alone, and lie inside the output.
-            unsafe { block.mix(scores, &shares, values, self.output.at(rows.start + first, head * head_size), width) };
         }
     }
-}
 
-/// Copies `from` to the start of `to`, padding it with zeros to whole vectors.
-#[inline(always)]
-fn copy<M: Machine>(machine: M, from: &[f32], to: &mut [f32]) {
-    let ops = machine.isa().f32();
-    for (from, to) in from.chunks(M::LANES).zip(to.chunks_exact_mut(M::LANES)) {
-        ops.store(if from.len() == M::LANES { ops.load(from) } else { ops.load_pad(from).0 }, to);
-    }
-}
-
-/// `count` queries of one head. They fill `lanes` lanes; what the spare lanes compute is never read.
-struct Block<M> {
-    machine: M,
-    head_size: usize,
-    length: usize,
-    count: usize,
-    lanes: usize,
-}
-
-impl<M: Machine> Block<M> {
+    /// The queries fill `WIDE` vectors. What the spare lanes compute is never read.
     #[inline(always)]
-    fn score(&self, keys: &[f32], queries: &[f32], scores: &mut [f32]) {
-        let row_stride = self.head_size.next_multiple_of(VECTORS * M::LANES);
-        for tile in row_tiles(self.length) {
+    fn attend_block<const WIDE: usize>(
+        &self,
+        packed: &Packed,
+        block: Range<usize>,
+        queries: &[f32],
+        transposed: &mut [f32],
+        scores: &mut [f32],
+    ) {
+        let (length, words, lanes) = (self.rows.len(), Self::words(self.input.head_size), WIDE * M::LANES);
+        for (lane, query) in (0..lanes).zip(queries.chunks_exact(words)) {
+            for (to, &word) in transposed.chunks_exact_mut(lanes).zip(query) {
+                to[lane] = word;
+            }
+        }
+        for tile in row_tiles(length) {
             let product = Product {
-                left: &keys[tile.start * row_stride..],
+                left: &packed.keys[tile.start * words..],
                 rows: tile.len(),
-                row_stride,
+                row_stride: words,
                 step_stride: 1,
-                steps: self.head_size,
-                panel: queries,
-                vectors: if self.lanes > M::LANES { VECTORS } else { 1 },
+                steps: words,
+                panel: transposed,
+                vectors: WIDE,
                 prefetch: None,
             };
-            product.compute::<M, F32>(self.machine, &mut scores[tile.start * self.lanes..]);
+            product.compute::<M, F>(self.machine, &mut scores[tile.start * lanes..]);
         }
+        let factors = self.softmax::<WIDE>(packed, &mut scores[..length.next_multiple_of(F::VALUES) * lanes]);
+        self.mix(packed, block, scores, lanes, &factors);
     }
 
-    /// Turns scores into softmax weights that still lack a factor, and returns that factor for each query.
+    /// Turns scores into weights, as `[word of keys][query]`. Returns what each query's weighted sum is worth.
     #[inline(always)]
-    fn exponentiate(&self, scores: &mut [f32]) -> [f32; VECTORS * 16] {
-        let (isa, scores) = (self.machine.isa(), &mut scores[..self.length * self.lanes]);
-        let ops = isa.f32();
-        let scale = ops.splat(std::f32::consts::LOG2_E / (self.head_size as f32).sqrt());
-        let mut shares = [0.0; VECTORS * 16];
-        for lane in (0..self.lanes).step_by(M::LANES) {
-            let mut largest = ops.splat(f32::MIN);
-            for key in scores.chunks_exact(self.lanes) {
-                largest = ops.max(largest, ops.load(&key[lane..]));
+    #[allow(clippy::needless_range_loop, reason = "counted loops unroll, which keeps the arrays in registers")]
+    fn softmax<const WIDE: usize>(&self, packed: &Packed, scores: &mut [f32]) -> [f32; VECTORS * 16] {
+        let (isa, ops, lanes) = (self.machine.isa(), self.machine.isa().f32(), WIDE * M::LANES);
+        let [query_unit, key_unit, value_unit] = packed.units;
+        let scale = ops.splat(query_unit * key_unit * std::f32::consts::LOG2_E / (self.input.head_size as f32).sqrt());
+        let (real, padding) = scores.split_at_mut(self.rows.len() * lanes);
+        padding.fill(0.0);
+
+        let (mut largest, mut totals) = ([ops.splat(f32::MIN); WIDE], [ops.zero(); WIDE]);
+        for key in real.chunks_exact(lanes) {
+            for vector in 0..WIDE {
+                largest[vector] = ops.max(largest[vector], ops.load(&key[vector * M::LANES..]));
             }
-            let mut total = ops.zero();
-            for key in scores.chunks_exact_mut(self.lanes) {
-                let weight = exp2(isa, ops.mul(ops.sub(ops.load(&key[lane..]), largest), scale));
-                ops.store(weight, &mut key[lane..]);
-                total = ops.add(total, weight);
-            }
-            ops.store(ops.reciprocal(total), &mut shares[lane..]);
         }
-        shares
+        for key in real.chunks_exact_mut(lanes) {
+            for vector in 0..WIDE {
+                let place = &mut key[vector * M::LANES..];
+                let weight = exp2(isa, ops.mul(ops.sub(ops.load(place), largest[vector]), scale));
+                ops.store(weight, place);
+                totals[vector] = ops.add(totals[vector], weight);
+            }
+        }
+
+        let (mut stretches, mut factors) = ([ops.one(); WIDE], [0.0; VECTORS * 16]);
+        for vector in 0..WIDE {
+            if F::VALUES > 1 {
+                stretches[vector] = ops.min(ops.div(ops.splat(WEIGHT_TOTAL), totals[vector]), ops.splat(32_766.0));
+            }
+            let factor = ops.div(ops.splat(value_unit), ops.mul(totals[vector], stretches[vector]));
+            ops.store(factor, &mut factors[vector * M::LANES..]);
+        }
+        if F::VALUES > 1 {
+            // Each word takes the place of the first of its two weights.
+            for pair in scores.chunks_exact_mut(2 * lanes) {
+                for vector in 0..WIDE {
+                    let pair = &mut pair[vector * M::LANES..];
+                    let [low, high] = [ops.load(pair), ops.load(&pair[lanes..])];
+                    let stretched = [ops.mul(low, stretches[vector]), ops.mul(high, stretches[vector])];
+                    ops.store(F::pack(self.machine, stretched), pair);
+                }
+            }
+        }
+        factors
     }
 
     /// Writes each query's weighted sum of the values.
-    ///
-    /// # Safety
-    /// `to` must be valid for `count` rows of `head_size` writes, `stride` apart.
     #[inline(always)]
-    unsafe fn mix(&self, weights: &[f32], shares: &[f32], values: &[f32], to: *mut f32, stride: usize) {
-        let (ops, width) = (self.machine.isa().f32(), VECTORS * M::LANES);
+    fn mix(&self, packed: &Packed, block: Range<usize>, weights: &[f32], lanes: usize, factors: &[f32]) {
+        let (ops, steps) = (self.machine.isa().f32(), self.rows.len().div_ceil(F::VALUES));
         let mut sums = [CacheLine::zeroed(); TILE_ROWS * VECTORS];
         let sums: &mut [f32] = bytemuck::cast_slice_mut(&mut sums);
-        for (index, panel) in values.chunks_exact(self.length * width).enumerate() {
-            for tile in row_tiles(self.count) {
+        for (index, panel) in packed.values.chunks_exact(steps * Self::BLOCK).enumerate() {
+            for tile in row_tiles(block.len()) {
                 let product = Product {
                     left: &weights[tile.start..],
                     rows: tile.len(),
                     row_stride: 1,
-                    step_stride: self.lanes,
-                    steps: self.length,
+                    step_stride: F::VALUES * lanes,
+                    steps,
                     panel,
                     vectors: VECTORS,
                     prefetch: None,
                 };
-                product.compute::<M, F32>(self.machine, sums);
-                for (query, sums) in tile.zip(sums.chunks_exact(width)) {
+                product.compute::<M, F>(self.machine, sums);
+                for (query, sums) in tile.zip(sums.chunks_exact(Self::BLOCK)) {
                     for offset in [0, M::LANES] {
-                        let mixed = ops.mul(ops.load(&sums[offset..]), ops.splat(shares[query]));
-                        let column = index * width + offset;
-                        let to = to.wrapping_add(query * stride + column);
-                        // SAFETY: `query` is under `count`, and the store stops at the head's end.
-                        unsafe { store_first(self.machine, mixed, to, self.head_size.saturating_sub(column)) };
+                        let mixed = ops.mul(ops.load(&sums[offset..]), ops.splat(factors[query]));
+                        let column = index * Self::BLOCK + offset;
+                        let to = self.output.at(self.rows.start + block.start + query, self.column + column);
+                        // SAFETY: the row is this sequence's, and the store stops at the end of this head.
+                        unsafe { store_first(self.machine, mixed, to, self.input.head_size.saturating_sub(column)) };
                     }
                 }
             }

@@ -132,7 +132,7 @@ impl Machine for Portable {
 
 #[cfg(target_arch = "x86_64")]
 pub mod x86 {
-    use std::arch::x86_64::*;
+    use std::arch::{asm, x86_64::*};
 
     use rten_simd::isa::{Avx2Isa, Avx512Isa};
 
@@ -184,11 +184,33 @@ pub mod x86 {
     }
 
     machine!(Avx512Vnni, Avx512Isa, 4, ["avx512f", "avx512vl", "avx512bw", "avx512dq", "avx512vnni"], |sums, a, b| {
-        _mm512_dpwssd_epi32(sums, a, b)
+        dpwssd_512(sums, a, b)
     });
     machine!(Avx512, Avx512Isa, 4, ["avx512f", "avx512vl", "avx512bw", "avx512dq"], |sums, a, b| {
         _mm512_add_epi32(sums, _mm512_madd_epi16(a, b))
     });
-    machine!(Avx2Vnni, Avx2Isa, 2, ["avx2", "fma", "avxvnni"], |sums, a, b| _mm256_dpwssd_avx_epi32(sums, a, b));
+    machine!(Avx2Vnni, Avx2Isa, 2, ["avx2", "fma", "avxvnni"], |sums, a, b| dpwssd_256(sums, a, b));
     machine!(Avx2, Avx2Isa, 2, ["avx2", "fma"], |sums, a, b| _mm256_add_epi32(sums, _mm256_madd_epi16(a, b)));
+
+    // LLVM splits the intrinsics for `vpdpwssd` into a multiply and an add, which nearly halves the tile's speed.
+
+    #[inline]
+    #[target_feature(enable = "avx512vnni")]
+    fn dpwssd_512(mut sums: __m512i, a: __m512i, b: __m512i) -> __m512i {
+        // SAFETY: the instruction touches only these registers, and this function's feature provides it.
+        unsafe {
+            asm!("vpdpwssd {}, {}, {}", inout(zmm_reg) sums, in(zmm_reg) a, in(zmm_reg) b, options(pure, nomem, nostack, preserves_flags))
+        };
+        sums
+    }
+
+    #[inline]
+    #[target_feature(enable = "avxvnni")]
+    fn dpwssd_256(mut sums: __m256i, a: __m256i, b: __m256i) -> __m256i {
+        // SAFETY: the instruction touches only these registers, and this function's feature provides it.
+        unsafe {
+            asm!("{{vex}} vpdpwssd {}, {}, {}", inout(ymm_reg) sums, in(ymm_reg) a, in(ymm_reg) b, options(pure, nomem, nostack, preserves_flags))
+        };
+        sums
+    }
 }

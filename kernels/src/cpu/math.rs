@@ -1,10 +1,58 @@
-//! The two functions that run once for every score and every wide activation. Each is a minimax fit that takes under
-//! half the instructions of a full-range library routine. A NaN stays a NaN.
+//! Vector arithmetic for the kernels' inner loops.
+//!
+//! `exp2` and GELU run once for every score and every wide activation. Each is a minimax fit that takes about half the
+//! instructions of a full-range library routine. A NaN stays a NaN.
 
 use rten_simd::{
     Isa, Simd, SimdUnaryOp,
     ops::{BitOps, FloatOps, IntOps, NumOps},
 };
+
+use super::isa::{Floats, Machine};
+
+#[derive(Clone, Copy)]
+pub enum Fold {
+    Sum,
+    SumOfSquares,
+    LargestSize,
+}
+
+impl Fold {
+    #[inline(always)]
+    fn step<I: Isa>(self, isa: I, so_far: I::F32, x: I::F32) -> I::F32 {
+        let ops = isa.f32();
+        match self {
+            Self::Sum => ops.add(so_far, x),
+            Self::SumOfSquares => ops.mul_add(x, x, so_far),
+            Self::LargestSize => ops.max(so_far, ops.abs(x)),
+        }
+    }
+}
+
+/// Folds a row into one vector. rten-vecmath's reductions do not inline, and so lose the instruction set.
+#[inline(always)]
+pub fn fold<M: Machine>(machine: M, row: &[f32], fold: Fold) -> Floats<M> {
+    let (isa, ops) = (machine.isa(), machine.isa().f32());
+    // Four at a time hide the latency of each.
+    let mut parts = [ops.zero(); 4];
+    let mut blocks = row.chunks_exact(4 * M::LANES);
+    for block in &mut blocks {
+        for (index, part) in parts.iter_mut().enumerate() {
+            *part = fold.step(isa, *part, ops.load(&block[index * M::LANES..]));
+        }
+    }
+    for rest in blocks.remainder().chunks(M::LANES) {
+        parts[0] = fold.step(isa, parts[0], ops.load_pad(rest).0);
+    }
+    let merge = if let Fold::SumOfSquares = fold { Fold::Sum } else { fold };
+    merge.step(isa, merge.step(isa, parts[0], parts[1]), merge.step(isa, parts[2], parts[3]))
+}
+
+/// No lane may be negative: such floats order as their bits do, and an integer maximum vectorises.
+#[inline(always)]
+pub fn largest_lane<M: Machine>(_: M, lanes: Floats<M>) -> f32 {
+    f32::from_bits(lanes.to_array().into_iter().fold(0, |most, x| x.to_bits().max(most)))
+}
 
 /// `coefficients` run from the constant term up.
 #[inline(always)]

@@ -21,10 +21,10 @@ use std::fmt;
 pub(crate) use self::{attention::attend, embedding::Int16Table, linear::PackedLinear, norm::RowNorm, pooling::reduce};
 pub use isa::InstructionSet;
 
-/// The format in which linear layers multiply. Everything else is f32.
+/// The format of matrix products. The residual stream, softmax, norms and pooling are always f32.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Products {
-    /// 16-bit integers with a scale for each row, summed exactly in 32 bits.
+    /// Scaled 16-bit integers, summed exactly in 32 bits.
     Int16,
     F32,
 }

@@ -4,12 +4,12 @@ use std::mem::MaybeUninit;
 
 use candle_core::{Result, Tensor};
 use rayon::prelude::*;
-use rten_simd::SimdOp;
-use rten_vecmath::{Normalize, NormalizeOptions, Sum, SumSquareSub};
+use rten_simd::{Isa, ops::NumOps};
 
 use super::{
     Cpu,
     isa::{Machine, with_machine},
+    math::{Fold, fold},
     op::{Argument, SliceOp},
 };
 
@@ -56,15 +56,15 @@ impl RowNorm {
         }
         // SAFETY: the three rows are equally long, so the loop wrote all of `to`.
         let sums = unsafe { to.assume_init_mut() };
-        let mean = Sum::new(sums).eval(machine.isa()) / sums.len() as f32;
-        let variance = SumSquareSub::new(sums, mean).eval(machine.isa()) / sums.len() as f32;
-        let options = NormalizeOptions {
-            pre_scale_bias: mean,
-            scale: 1.0 / (variance + self.epsilon).sqrt(),
-            element_scale: Some(&self.scale),
-            bias: 0.0,
-            element_bias: Some(&self.bias),
-        };
-        Normalize::new_mut(sums, options).eval(machine.isa());
+        let ops = machine.isa().f32();
+        let mean = ops.sum(fold(machine, sums, Fold::Sum)) / sums.len() as f32;
+        for x in &mut *sums {
+            *x -= mean;
+        }
+        let variance = ops.sum(fold(machine, sums, Fold::SumOfSquares)) / sums.len() as f32;
+        let factor = 1.0 / (variance + self.epsilon).sqrt();
+        for ((x, scale), bias) in sums.iter_mut().zip(&self.scale).zip(&self.bias) {
+            *x = *x * factor * scale + bias;
+        }
     }
 }

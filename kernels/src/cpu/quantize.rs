@@ -2,18 +2,22 @@
 
 use std::mem::MaybeUninit;
 
+use rayon::prelude::*;
 use rten_simd::{
     Isa, Simd,
     ops::{BitOps, FloatOps, NarrowSaturate, NumOps},
 };
 
-use super::isa::Machine;
+use super::{
+    isa::Machine,
+    math::{Fold, fold, largest_lane},
+};
 
 /// By Cauchy-Schwarz, two rows no longer than this have a product that fits in an i32. The limit is 46,340; the rest
 /// is room for rounding, which lengthens a row of up to 400,000 values by less.
-const LONGEST_NORM: f32 = 46_000.0;
+pub const LONGEST_NORM: f32 = 46_000.0;
 /// Keeps the scale of an all-zero row finite.
-const SMALLEST_UNIT: f32 = 1e-20;
+pub const SMALLEST_UNIT: f32 = 1e-18;
 
 /// How many words hold a row of `values` integers: whole cache lines, which every instruction set's vectors divide.
 pub fn words_for(values: usize) -> usize {
@@ -27,24 +31,8 @@ pub fn quantize<M: Machine>(machine: M, row: &[f32], words: &mut [MaybeUninit<f3
     let (ops, ints) = (machine.isa().f32(), machine.isa().i32());
     assert_eq!(words.len(), words_for(row.len()));
 
-    // Four sums at a time hide the latency of each.
-    let (mut squares, mut largest) = ([ops.zero(); 4], [ops.zero(); 4]);
-    let mut blocks = row.chunks_exact(4 * M::LANES);
-    for block in &mut blocks {
-        for (index, x) in ops.load_many::<4>(block).into_iter().enumerate() {
-            squares[index] = ops.mul_add(x, x, squares[index]);
-            largest[index] = ops.max(largest[index], ops.abs(x));
-        }
-    }
-    for rest in blocks.remainder().chunks(M::LANES) {
-        let (x, _) = ops.load_pad(rest);
-        squares[0] = ops.mul_add(x, x, squares[0]);
-        largest[0] = ops.max(largest[0], ops.abs(x));
-    }
-    let norm = ops.sum(ops.add(ops.add(squares[0], squares[1]), ops.add(squares[2], squares[3]))).sqrt();
-    let largest = ops.max(ops.max(largest[0], largest[1]), ops.max(largest[2], largest[3]));
-    // The bits of non-negative floats order as integers do, and an integer maximum vectorises.
-    let largest = f32::from_bits(largest.to_array().into_iter().fold(0, |most, x| x.to_bits().max(most)));
+    let norm = ops.sum(fold(machine, row, Fold::SumOfSquares)).sqrt();
+    let largest = largest_lane(machine, fold(machine, row, Fold::LargestSize));
     let floor = (largest / f32::from(i16::MAX)).max(SMALLEST_UNIT);
     let unit = if floor > norm / LONGEST_NORM { floor } else { norm / LONGEST_NORM };
 
@@ -69,7 +57,6 @@ pub struct QuantizedRows {
 
 impl QuantizedRows {
     pub fn new<M: Machine>(machine: M, values: &[f32], width: usize) -> Self {
-        use rayon::prelude::*;
         // Less than this is not worth another core's while.
         const TASK_VALUES: usize = 16_384;
 

@@ -3,9 +3,11 @@
 //! It works on 32-bit words, typed as f32 whatever they hold. A [`Format`] says how two words multiply, and that is all
 //! that differs between number formats.
 
+use std::{array, hint::black_box};
+
 use rten_simd::{
     Isa, Simd,
-    ops::{BitOps, NumOps, ToFloat},
+    ops::{BitOps, FloatOps, IntOps, NumOps, ToFloat},
 };
 
 use super::isa::{Floats, Machine};
@@ -13,6 +15,12 @@ use super::isa::{Floats, Machine};
 pub const TILE_ROWS: usize = 6;
 
 pub trait Format {
+    /// How many values a word holds.
+    const VALUES: usize;
+
+    /// A vector of words from the first [`Self::VALUES`] of `values`, which must be within the format's range.
+    fn pack<M: Machine>(machine: M, values: [Floats<M>; 2]) -> Floats<M>;
+
     fn accumulate<M: Machine>(machine: M, sums: Floats<M>, a: Floats<M>, b: Floats<M>) -> Floats<M>;
 
     fn to_float<M: Machine>(machine: M, sums: Floats<M>) -> Floats<M>;
@@ -22,6 +30,13 @@ pub trait Format {
 pub struct F32;
 
 impl Format for F32 {
+    const VALUES: usize = 1;
+
+    #[inline(always)]
+    fn pack<M: Machine>(_: M, values: [Floats<M>; 2]) -> Floats<M> {
+        values[0]
+    }
+
     #[inline(always)]
     fn accumulate<M: Machine>(machine: M, sums: Floats<M>, a: Floats<M>, b: Floats<M>) -> Floats<M> {
         machine.isa().f32().mul_add(a, b, sums)
@@ -33,10 +48,19 @@ impl Format for F32 {
     }
 }
 
-/// Two neighbouring values of a row in a word.
+/// Two values in a word.
 pub struct Int16;
 
 impl Format for Int16 {
+    const VALUES: usize = 2;
+
+    #[inline(always)]
+    fn pack<M: Machine>(machine: M, [low, high]: [Floats<M>; 2]) -> Floats<M> {
+        let (ops, ints) = (machine.isa().f32(), machine.isa().i32());
+        let low = ints.and(ops.to_int_round(low), ints.splat(0xffff));
+        ints.or(low, ints.shift_left::<16>(ops.to_int_round(high))).reinterpret_cast()
+    }
+
     #[inline(always)]
     fn accumulate<M: Machine>(machine: M, sums: Floats<M>, a: Floats<M>, b: Floats<M>) -> Floats<M> {
         machine
@@ -96,6 +120,9 @@ impl Product<'_> {
         assert!(self.steps > 0 && (ROWS - 1) * self.row_stride + (self.steps - 1) * self.step_stride < self.left.len());
         assert!(self.steps * width <= self.panel.len() && ROWS * width <= out.len());
 
+        // Left in sight, the rows' addresses are worked out again at every step.
+        let starts: [*const f32; ROWS] =
+            black_box(array::from_fn(|row| self.left.as_ptr().wrapping_add(row * self.row_stride)));
         let mut sums = [[ops.zero(); VECTORS]; ROWS];
         for step in 0..self.steps {
             let mut right = [ops.zero(); VECTORS];
@@ -108,7 +135,7 @@ impl Product<'_> {
             }
             for row in 0..ROWS {
                 // SAFETY: the first assertion covers the last row's last step.
-                let word = unsafe { *self.left.get_unchecked(row * self.row_stride + step * self.step_stride) };
+                let word = unsafe { *starts[row].add(step * self.step_stride) };
                 let left = ops.splat(word);
                 for vector in 0..VECTORS {
                     sums[row][vector] = F::accumulate(machine, sums[row][vector], left, right[vector]);

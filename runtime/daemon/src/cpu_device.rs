@@ -48,6 +48,8 @@ pub fn executor(config: &Config, catalog: &Catalog, paths: Paths) -> ExecutorSpe
         launch: Box::new(move || {
             let mut command = Command::new(platform::own_executable()?);
             command.arg0("batchd").arg("processor").env_clear().env("RAYON_NUM_THREADS", threads.to_string());
+            // candle's second pool spins after each use, on cores that the kernels need.
+            command.env("CANDLE_NUM_THREADS", "1");
             command.envs(INHERITED.into_iter().filter_map(|name| Some((name, env::var_os(name)?))));
             let (processor, loaded): (_, Vec<LoadedPath>) = ChildProcessor::spawn(command, &assignment)?;
             for (model, LoadedPath { path, rejected }) in assignment.models.iter().zip(&loaded) {
