@@ -3,9 +3,8 @@
 use std::fmt;
 
 use candle_core::{Device, Result};
-use rayon::prelude::*;
 
-use crate::Cpu;
+use crate::{Cpu, cpu::crew};
 
 /// Enough rows to pay for streaming the weights, and few enough that a group's activations stay near its core.
 const GROUP_TOKENS: usize = 384;
@@ -39,7 +38,7 @@ impl Backend {
             // candle's products sum in an order that depends on the number of rows.
             Self::Plain(_) => items.chunks(1).map(&forward).collect(),
             // Each core takes its own sequences through the whole model, then helps with what is left of the others'.
-            Self::Cpu(_) => groups(items, tokens).into_par_iter().with_max_len(1).map(&forward).collect(),
+            Self::Cpu(_) => crew::map(&groups(items, tokens), |group| forward(group)).into_iter().collect(),
         };
         Ok(outputs?.into_iter().flatten().collect())
     }
@@ -50,7 +49,7 @@ fn groups<T>(items: &[T], tokens: impl Fn(&T) -> usize) -> Vec<&[T]> {
     // Below this, waiting for the weights costs more than sharing each operation between the cores does.
     const FEWEST_TOKENS: usize = 48;
     let total: usize = items.iter().map(&tokens).sum();
-    let balanced = total.div_ceil(GROUP_TOKENS).next_multiple_of(rayon::current_num_threads());
+    let balanced = total.div_ceil(GROUP_TOKENS).next_multiple_of(crew::threads());
     let count = balanced.min(total / FEWEST_TOKENS).max(1);
 
     let mut before = 0;

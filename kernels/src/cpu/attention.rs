@@ -3,11 +3,10 @@
 //! Scores are laid out `[key][query]`, with a query in each lane, so the softmax needs no sum across lanes. At 16 bits,
 //! the queries, the keys and the values of one head of one sequence each have one scale.
 
-use std::{marker::PhantomData, ops::Range};
+use std::{cell::RefCell, marker::PhantomData, ops::Range};
 
 use bytemuck::Zeroable;
 use candle_core::{Result, Tensor};
-use rayon::prelude::*;
 use rten_simd::{
     Isa,
     ops::{BitOps, FloatOps, NumOps},
@@ -16,6 +15,7 @@ use rten_simd::{
 use super::{
     Cpu, Products,
     buffer::{Aligned, CacheLine, Output},
+    crew,
     isa::{Floats, Machine, with_machine},
     math::{exp2, largest_lane},
     op::{Argument, SliceOp},
@@ -56,16 +56,24 @@ struct Input<'a> {
 
 fn each_head<M: Machine, F: Format>(machine: M, input: Input, sequences: &Sequences, output: &Output) {
     let heads = input.width / input.head_size;
-    let longest = sequences.iter().map(|rows| rows.len()).max().unwrap_or(0);
-    let scratch = || Aligned::zeroed(Head::<M, F>::scratch_sizes(input.head_size, longest).iter().sum());
-    (0..sequences.count() * heads).into_par_iter().for_each_init(scratch, |scratch, task| {
+    crew::for_each(sequences.count() * heads, |task| {
         let (rows, column) = (sequences.rows(task / heads), task % heads * input.head_size);
+        let needed = Head::<M, F>::scratch_sizes(input.head_size, rows.len()).iter().sum();
         let head = Head::<M, F> { machine, input, rows, column, output, format: PhantomData };
-        machine.run(
-            #[inline(always)]
-            || head.attend(scratch),
-        );
+        SCRATCH.with_borrow_mut(|scratch| {
+            if scratch.len() < needed {
+                *scratch = Aligned::zeroed(needed);
+            }
+            machine.run(
+                #[inline(always)]
+                || head.attend(scratch),
+            );
+        });
     });
+}
+
+thread_local! {
+    static SCRATCH: RefCell<Aligned> = RefCell::new(Aligned::zeroed(0));
 }
 
 /// One head of one sequence. Its rectangle of the output is its own.
@@ -198,6 +206,10 @@ impl<M: Machine, F: Format> Head<'_, M, F> {
         scores: &mut [f32],
     ) {
         let (length, words, lanes) = (self.rows.len(), Self::words(self.input.head_size), WIDE * M::LANES);
+        if block.len() < lanes {
+            // What was left here could read as subnormal numbers, which are slow.
+            transposed.fill(0.0);
+        }
         for (lane, query) in (0..lanes).zip(queries.chunks_exact(words)) {
             for (to, &word) in transposed.chunks_exact_mut(lanes).zip(query) {
                 to[lane] = word;

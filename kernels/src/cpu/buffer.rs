@@ -1,8 +1,13 @@
 //! The two kinds of memory that the kernels write to.
 
-use std::ops::{Deref, DerefMut};
+use std::{
+    mem::MaybeUninit,
+    ops::{Deref, DerefMut},
+};
 
 use bytemuck::{Pod, Zeroable};
+
+use super::{crew, isa::Machine};
 
 const LINE_VALUES: usize = 16;
 
@@ -56,6 +61,29 @@ impl Output {
     #[inline(always)]
     pub fn at(&self, row: usize, column: usize) -> *mut f32 {
         self.start.wrapping_add(row * self.columns + column)
+    }
+
+    /// Hands each row to `write`, by its number. `work` is how many values `write` reads for one.
+    pub fn write_rows<M: Machine>(
+        &mut self,
+        machine: M,
+        work: usize,
+        write: impl Fn(usize, &mut [MaybeUninit<f32>]) + Sync,
+    ) {
+        // Less than this is not worth another core's while.
+        const TASK_VALUES: usize = 12 * 1024;
+        let (output, task_rows) = (&*self, TASK_VALUES.div_ceil(work));
+        crew::for_each(output.rows.div_ceil(task_rows), |task| {
+            machine.run(
+                #[inline(always)]
+                || {
+                    for row in task * task_rows..output.rows.min((task + 1) * task_rows) {
+                        // SAFETY: the row is inside the matrix, and belongs to this task alone.
+                        write(row, unsafe { std::slice::from_raw_parts_mut(output.at(row, 0).cast(), output.columns) });
+                    }
+                },
+            );
+        });
     }
 
     /// # Safety

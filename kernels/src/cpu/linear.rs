@@ -4,7 +4,6 @@ use std::ops::Range;
 
 use bytemuck::Zeroable;
 use candle_core::{Result, Tensor};
-use rayon::prelude::*;
 use rten_simd::{
     Isa, SimdUnaryOp,
     ops::{BitOps, NumOps},
@@ -13,6 +12,7 @@ use rten_simd::{
 use super::{
     Cpu, Products,
     buffer::{Aligned, CacheLine, Output},
+    crew,
     isa::{Machine, with_machine},
     math,
     op::{Argument, SliceOp},
@@ -101,7 +101,7 @@ impl PackedLinear {
         let blocks = (rows * self.steps).div_ceil(BLOCK_WORDS).max(1);
         let block_rows = rows.div_ceil(blocks).next_multiple_of(TILE_ROWS).max(TILE_ROWS);
         let output = Output::new(rows, self.outputs);
-        (0..rows.div_ceil(block_rows) * panels).into_par_iter().for_each(|task| {
+        crew::for_each(rows.div_ceil(block_rows) * panels, |task| {
             let first_row = task / panels * block_rows;
             let rows = first_row..rows.min(first_row + block_rows);
             let task = Task { layer: self, machine, input, rows, panel: task % panels, activation, output: &output };

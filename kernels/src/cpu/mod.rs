@@ -1,4 +1,4 @@
-//! The tuned CPU forms, as candle custom ops on rayon's threads.
+//! The tuned CPU forms, as candle custom ops.
 //!
 //! A row's result depends on its own sequence alone, and every sum runs in one fixed order. So a text gives the same
 //! bits in any batch and on any number of threads.
@@ -6,6 +6,7 @@
 
 mod attention;
 mod buffer;
+pub(crate) mod crew;
 mod embedding;
 mod isa;
 mod linear;

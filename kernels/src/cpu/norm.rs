@@ -3,18 +3,15 @@
 use std::mem::MaybeUninit;
 
 use candle_core::{Result, Tensor};
-use rayon::prelude::*;
 use rten_simd::{Isa, ops::NumOps};
 
 use super::{
     Cpu,
+    buffer::Output,
     isa::{Machine, with_machine},
     math::{Fold, fold},
     op::{Argument, SliceOp},
 };
-
-/// Fewer rows than this are not worth another core's while.
-const TASK_ROWS: usize = 32;
 
 pub struct RowNorm {
     pub cpu: Cpu,
@@ -30,20 +27,15 @@ impl RowNorm {
             candle_core::bail!("a norm of width {} got {:?} and {:?}", self.scale.len(), x.shape(), residual.shape());
         }
         let run = |x: Argument, residual: Argument| {
-            let mut output = Vec::with_capacity(rows * width);
-            let rows_out = output.spare_capacity_mut()[..rows * width].par_chunks_exact_mut(width);
-            let rows_in = x.values()?.par_chunks_exact(width).zip(residual.values()?.par_chunks_exact(width));
-            with_machine!(self.cpu, |machine| {
-                rows_out.zip(rows_in).with_min_len(TASK_ROWS).for_each(|(to, (x, residual))| {
-                    machine.run(
-                        #[inline(always)]
-                        || self.row(machine, x, residual, to),
-                    );
-                });
-            });
+            let (x, residual, mut output) = (x.values()?, residual.values()?, Output::new(rows, width));
+            with_machine!(self.cpu, |machine| output.write_rows(
+                machine,
+                width,
+                #[inline(always)]
+                |row, to| self.row(machine, &x[row * width..][..width], &residual[row * width..][..width], to)
+            ));
             // SAFETY: `row` wrote every row.
-            unsafe { output.set_len(rows * width) };
-            Ok(output)
+            Ok(unsafe { output.into_values() })
         };
         let op = SliceOp { name: "add-and-normalize", shape: (rows, width), run };
         x.contiguous()?.apply_op2_no_bwd(&residual.contiguous()?, &op)

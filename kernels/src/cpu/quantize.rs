@@ -2,13 +2,13 @@
 
 use std::mem::MaybeUninit;
 
-use rayon::prelude::*;
 use rten_simd::{
     Isa, Simd,
     ops::{BitOps, FloatOps, NarrowSaturate, NumOps},
 };
 
 use super::{
+    buffer::Output,
     isa::Machine,
     math::{Fold, fold, largest_lane},
 };
@@ -57,23 +57,19 @@ pub struct QuantizedRows {
 
 impl QuantizedRows {
     pub fn new<M: Machine>(machine: M, values: &[f32], width: usize) -> Self {
-        // Less than this is not worth another core's while.
-        const TASK_VALUES: usize = 16_384;
-
-        let (rows, stride) = (values.len() / width, words_for(width));
-        let mut words = Vec::with_capacity(rows * stride);
-        let units = (words.spare_capacity_mut()[..rows * stride].par_chunks_exact_mut(stride))
-            .zip(values.par_chunks_exact(width))
-            .with_min_len(TASK_VALUES.div_ceil(width))
-            .map(|(words, row)| {
-                machine.run(
-                    #[inline(always)]
-                    || quantize(machine, row, words),
-                )
-            })
-            .collect();
-        // SAFETY: `quantize` wrote every word of every row.
-        unsafe { words.set_len(rows * stride) };
-        Self { words, units }
+        let rows = values.len() / width;
+        let (mut words, units) = (Output::new(rows, words_for(width)), Output::new(rows, 1));
+        words.write_rows(
+            machine,
+            width,
+            #[inline(always)]
+            |row, words| {
+                let unit = quantize(machine, &values[row * width..][..width], words);
+                // SAFETY: each row is written by one call.
+                unsafe { units.at(row, 0).write(unit) };
+            },
+        );
+        // SAFETY: `quantize` wrote every word of every row, and gave every unit.
+        unsafe { Self { words: words.into_values(), units: units.into_values() } }
     }
 }

@@ -32,11 +32,6 @@ pub struct LoadedPath {
 pub fn run() -> Result<()> {
     platform::set_process_name(c"batchd-cpu")?;
     let mut link = DaemonLink::connect()?;
-    // On a thread of the pool, a batch starts with no hand-over, and this thread's core computes too.
-    rayon::scope(|_| serve(&mut link))
-}
-
-fn serve(link: &mut DaemonLink) -> Result<()> {
     let Some(assignment) = link.receive::<Assignment>().context("only the daemon can start a processor")? else {
         return Ok(());
     };
