@@ -26,6 +26,13 @@ mod system {
         Ok(rustix::thread::set_name(name)?)
     }
 
+    /// Transparent huge pages speed up the streaming of weights, and only bloat a process that has none. A child
+    /// inherits the setting.
+    pub fn allow_huge_pages(allowed: bool) {
+        // A sandbox may refuse, which costs only a little speed or memory.
+        let _ = rustix::thread::disable_transparent_huge_pages(!allowed);
+    }
+
     pub fn peak_rss_bytes(pid: u32) -> Option<u64> {
         let status = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
         let kibibytes = status.lines().find_map(|line| line.strip_prefix("VmHWM:"))?.strip_suffix("kB")?;
@@ -54,6 +61,8 @@ mod system {
     pub fn set_process_name(_: &CStr) -> io::Result<()> {
         Ok(())
     }
+
+    pub fn allow_huge_pages(_: bool) {}
 
     pub fn peak_rss_bytes(_: u32) -> Option<u64> {
         None

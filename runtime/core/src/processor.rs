@@ -58,21 +58,24 @@ pub struct ServedModel<I> {
 impl<I: Clone> ServedModel<I> {
     /// Times batches of doubling size, briefly. The curve goes on doubling under real load if that still pays.
     pub fn warm_up<O>(&self, processor: &mut dyn Processor<I, O>) -> io::Result<Profile> {
-        const REPEATS: usize = 3;
         let long_enough = |sizes: usize| Duration::from_millis(if sizes < 4 { 100 } else { 12 });
 
         let mut times = Vec::new();
         if let Some(example) = &self.example {
+            let mut time_items =
+                |items| run_batch(processor, self.model, &vec![example.input.clone(); items]).map(|(_, time)| time);
             let most = self.max_items.min((self.max_cost / example.cost).max(1) as usize);
             for items in std::iter::successors(Some(1), |&items| (items < most).then(|| most.min(2 * items))) {
-                let inputs = vec![example.input.clone(); items];
-                let mut best = Duration::MAX;
-                for _ in 0..REPEATS {
-                    best = best.min(run_batch(processor, self.model, &inputs)?.1);
-                }
-                times.push((items as u64 * example.cost, best));
-                if best > long_enough(times.len()) {
+                let time = time_items(items)?;
+                times.push((items as u64 * example.cost, time));
+                if time > long_enough(times.len()) {
                     break;
+                }
+            }
+            // Repeating the whole series lets a slow moment of the machine's fall on every size alike.
+            for _ in 0..2 {
+                for (cost, best) in &mut times {
+                    *best = time_items((*cost / example.cost) as usize)?.min(*best);
                 }
             }
         }

@@ -31,6 +31,7 @@ pub struct LoadedPath {
 /// Serves until the daemon closes the link. `RAYON_NUM_THREADS` gives the number of compute threads.
 pub fn run() -> Result<()> {
     platform::set_process_name(c"batchd-cpu")?;
+    platform::allow_huge_pages(true);
     let mut link = DaemonLink::connect()?;
     let Some(assignment) = link.receive::<Assignment>().context("only the daemon can start a processor")? else {
         return Ok(());

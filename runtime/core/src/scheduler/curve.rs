@@ -6,10 +6,10 @@ use std::time::Duration;
 const ENOUGH: f64 = 0.95;
 /// One batch in this many tries a neighbouring size, so that the curve stays true around the chosen one.
 const PROBE_EVERY: u64 = 16;
-// A busy or throttled machine slows every size alike, so most of a surprise is put down to that, and little to the
-// size that happened to be running.
-const DRIFT_GAIN: f64 = 0.25;
-const SHAPE_GAIN: f64 = 0.04;
+// A busy or throttled machine slows every size alike. So each batch corrects the level of the whole curve, and its
+// shape is corrected only by how a batch compares with the one just before it.
+const DRIFT_GAIN: f64 = 0.2;
+const SHAPE_GAIN: f64 = 0.03;
 /// Past this typical relative error, predictions say nothing.
 const ERRATIC: f64 = 0.5;
 
@@ -33,6 +33,7 @@ pub struct Curve {
     drift: f64,
     typical_error: f64,
     batches: u64,
+    latest: Option<Point>,
     max_cost: u64,
     warmed_up: bool,
 }
@@ -45,7 +46,15 @@ impl Curve {
     /// `warm_up` has times by rising cost. With none, batches start at one item and double while that pays.
     pub fn new(warm_up: &[(u64, Duration)], max_cost: u64) -> Self {
         let points = warm_up.iter().map(|&(cost, time)| Point { cost, seconds: seconds(time) }).collect();
-        Self { points, drift: 1.0, typical_error: 0.0, batches: 0, max_cost, warmed_up: !warm_up.is_empty() }
+        Self {
+            points,
+            drift: 1.0,
+            typical_error: 0.0,
+            batches: 0,
+            latest: None,
+            max_cost,
+            warmed_up: !warm_up.is_empty(),
+        }
     }
 
     /// A model that could be warmed up takes time by its cost, so noise on it is the machine's and passes.
@@ -63,10 +72,16 @@ impl Curve {
     }
 
     pub fn predict_seconds(&self, cost: u64) -> f64 {
-        let Some(last) = self.points.last() else { return 0.0 };
-        let between: f64 =
-            self.neighbours(cost).map(|(index, weight)| self.points[index].seconds * weight).iter().sum();
-        self.drift * between * (cost as f64 / last.cost as f64).max(1.0)
+        let (Some(first), Some(last)) = (self.points.first(), self.points.last()) else { return 0.0 };
+        let seconds = match self.points.get(1) {
+            _ if cost > last.cost => cost as f64 / last.rate(),
+            Some(second) if cost < first.cost => {
+                let slope = (second.seconds - first.seconds) / (second.cost - first.cost) as f64;
+                first.seconds - (first.cost - cost) as f64 * slope.clamp(0.0, 1.0 / first.rate())
+            }
+            _ => self.neighbours(cost).iter().map(|&(index, weight)| self.points[index].seconds * weight).sum(),
+        };
+        self.drift * seconds
     }
 
     /// The points on either side of `cost`, each weighted by its nearness.
@@ -102,26 +117,37 @@ impl Curve {
         if self.is_erratic() {
             return self.max_cost;
         }
-        let index = match self.batches % (2 * PROBE_EVERY) {
-            PROBE_EVERY => (knee + 1).min(self.points.len() - 1),
-            0 if self.batches > 0 => knee.saturating_sub(1),
-            _ => knee,
-        };
-        self.untried_cost().unwrap_or(self.points[index].cost)
+        let chosen = self.points[knee].cost;
+        self.untried_cost().unwrap_or(match self.batches % (2 * PROBE_EVERY) {
+            // Half-way says enough about the next size, and delays the requests behind it less.
+            PROBE_EVERY => self.points.get(knee + 1).map_or(chosen, |next| (chosen + next.cost).div_ceil(2)),
+            0 if self.batches > 0 => self.points[knee.saturating_sub(1)].cost,
+            _ => chosen,
+        })
     }
 
-    pub fn observe(&mut self, cost: u64, time: Duration) {
+    pub fn observe(&mut self, items: usize, cost: u64, time: Duration) {
         self.batches += 1;
-        if self.points.is_empty() || self.untried_cost().is_some_and(|untried| cost >= untried) {
-            self.points.push(Point { cost, seconds: seconds(time) / self.drift });
+        let batch = Point { cost, seconds: seconds(time) };
+        // A long text costs more for each token than a short one, so one text alone says nothing about batch sizes.
+        let before = std::mem::replace(&mut self.latest, Some(batch).filter(|_| items > 1 || cost == 1));
+        let is_untried = |untried| cost >= untried - untried / 4 && cost > self.chosen_cost();
+        if self.points.is_empty() || self.untried_cost().is_some_and(is_untried) {
+            self.points.push(Point { cost, seconds: batch.seconds / self.drift });
             return;
         }
-        // The clamp keeps one frozen batch from erasing what is known.
-        let surprise = (seconds(time) / self.predict_seconds(cost)).min(3.0) - 1.0;
+        // The clamps keep one frozen batch from erasing what is known.
+        let slowness = |batch: Point| batch.seconds / self.predict_seconds(batch.cost);
+        let surprise = slowness(batch).min(3.0) - 1.0;
+        if let (Some(before), Some(batch)) = (before, self.latest) {
+            let step = SHAPE_GAIN * (slowness(batch) / slowness(before)).ln().clamp(-0.5, 0.5);
+            for (cost, step) in [(batch.cost, step), (before.cost, -step)] {
+                for (index, weight) in self.neighbours(cost) {
+                    self.points[index].seconds *= (step * weight).exp();
+                }
+            }
+        }
         self.typical_error += 0.1 * (surprise.abs() - self.typical_error);
         self.drift *= 1.0 + DRIFT_GAIN * surprise;
-        for (index, weight) in self.neighbours(cost) {
-            self.points[index].seconds *= 1.0 + SHAPE_GAIN * weight * surprise;
-        }
     }
 }

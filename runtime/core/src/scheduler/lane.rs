@@ -79,12 +79,12 @@ impl Lane {
     }
 
     /// Ends the running batch, and returns how long it took.
-    pub fn land(&mut self, model: ModelId, cost: u64, now: Instant) -> Duration {
+    pub fn land(&mut self, model: ModelId, items: usize, cost: u64, now: Instant) -> Duration {
         self.flights.pop_front();
         let took = self.running_since.map_or(Duration::ZERO, |since| now - since);
         self.running_since = (!self.is_idle()).then_some(now);
         if let Some(profile) = &mut self.profiles[model] {
-            profile.curve.observe(cost, took);
+            profile.curve.observe(items, cost, took);
         }
         took
     }

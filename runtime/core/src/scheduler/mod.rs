@@ -217,7 +217,8 @@ impl<I, O, T> Scheduler<I, O, T> {
         let others: Vec<_> = others.filter_map(|(_, lane)| lane.contender(model, now)).collect();
         let (allowance, full) = (Allowance::new(queue.cost(), taker, &others), profile.curve.next_cost());
 
-        while batch.cost < full && batch.slots.len() < profile.max_items {
+        let mut shortest_class = usize::MAX;
+        while batch.slots.len() < profile.max_items {
             let Some((class, slot)) = queue.peek() else { break };
             let job = self.jobs.get_mut(&slot.job).expect("a job's items leave the queue when it ends");
             if job.deadline.is_some_and(|deadline| deadline <= now) {
@@ -225,16 +226,19 @@ impl<I, O, T> Scheduler<I, O, T> {
                 self.ended.extend(self.jobs.remove(&slot.job).map(|job| (job.tag, Err(Error::deadline_exceeded()))));
                 continue;
             }
-            // An item of several batches' worth would only delay those that it joined.
-            let alone = slot.suspect || slot.cost >= 2 * full;
-            if (alone && !batch.slots.is_empty()) || !allowance.admits(batch.cost, slot.cost) {
+            // Bulk work that joins a short job delays it, so it finds the batch full at half the size.
+            shortest_class = shortest_class.min(class);
+            let filled = if class > shortest_class + 1 { 2 * batch.cost } else { batch.cost };
+            // Stopping at the nearest to `full` also leaves an item of several batches' worth to run alone.
+            let fits = batch.slots.is_empty() || (!slot.suspect && 2 * filled + slot.cost <= 2 * full);
+            if !fits || !allowance.admits(batch.cost, slot.cost) {
                 break;
             }
             job.started = true;
             batch.inputs.extend(queue.pop(class));
             batch.slots.push(slot);
             batch.cost += slot.cost;
-            if alone {
+            if slot.suspect {
                 break;
             }
         }
@@ -244,7 +248,7 @@ impl<I, O, T> Scheduler<I, O, T> {
     /// Takes the outputs of the oldest batch that `processor` holds, one for each item.
     pub fn complete(&mut self, processor: ProcessorId, batch: Batch<I>, outputs: Outputs<O>, now: Instant) {
         assert_eq!(outputs.len(), batch.slots.len());
-        let took = self.lanes[processor].land(batch.model, batch.cost, now);
+        let took = self.lanes[processor].land(batch.model, outputs.len(), batch.cost, now);
         let (items, batches) = &mut self.totals[batch.model];
         *items += outputs.len() as u64;
         *batches += 1;

@@ -22,6 +22,7 @@ use crate::{config::Config, logging, node::Node, routes};
 const GRACE: Duration = Duration::from_secs(25);
 
 pub fn run(config: Config) -> Result<()> {
+    platform::allow_huge_pages(false);
     logging::start(config.log_format, config.log_level);
     let cores = platform::usable_cores();
     let runtime = tokio::runtime::Builder::new_multi_thread()
