@@ -212,7 +212,7 @@ impl EmbeddingModel {
         let encoder = TextEncoder::read(repository, &layout.folder, &settings, &mut fingerprint)?;
         let prompts = layout.prompts(&encoder)?;
         let sample = |text: &&str| Ok(encoder.encode(&Prompt::default(), text)?.tokens);
-        let samples = SAMPLE_TEXTS[..4].iter().map(sample).collect::<Result<_>>()?;
+        let samples = [0, 1, 2, 7].iter().map(|&index| &SAMPLE_TEXTS[index]).map(sample).collect::<Result<_>>()?;
         let weights = WeightsFile::find(repository, &layout.folder, &mut fingerprint)?;
         Ok(Self {
             encoder,

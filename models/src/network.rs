@@ -19,7 +19,7 @@ pub struct NetworkSpec {
     pub(crate) weights: WeightsFile,
     pub(crate) head: Vec<StepSpec>,
     pub pooling: Vec<PoolingMode>,
-    /// Real text of varied length, for the check at load and for warming up.
+    /// Real text for the check at load, short to long. The last, a paragraph, also serves for warming up.
     pub samples: Vec<Tokens>,
 }
 

@@ -110,15 +110,23 @@ impl<M: Machine, F: Format> Head<'_, M, F> {
         [length * words, length * words, values, words * Self::BLOCK, steps * F::VALUES * Self::BLOCK]
     }
 
-    /// A vector of a token's query (0), key (1) or value (2). What lies past the head or the sequence is zero.
+    /// Each token's query (0), key (1) or value (2).
     #[inline(always)]
-    fn load(&self, token: usize, part: usize, offset: usize) -> Floats<M> {
-        let (ops, Input { qkv, width, head_size }) = (self.machine.isa().f32(), self.input);
-        if token >= self.rows.len() || offset >= head_size {
-            return ops.zero();
+    fn part(&self, part: usize) -> impl Iterator<Item = &[f32]> {
+        let Input { qkv, width, head_size } = self.input;
+        let (tokens, start) =
+            (&qkv[self.rows.start * 3 * width..self.rows.end * 3 * width], part * width + self.column);
+        tokens.chunks_exact(3 * width).map(move |token| &token[start..start + head_size])
+    }
+
+    /// The vector at `offset` of a query, key or value. What lies past its end is zero.
+    #[inline(always)]
+    fn load(&self, from: &[f32], offset: usize) -> Floats<M> {
+        let ops = self.machine.isa().f32();
+        match from.get(offset..offset + M::LANES) {
+            Some(whole) => ops.load(whole),
+            None => ops.load_pad(from.get(offset..).unwrap_or_default()).0,
         }
-        let from = &qkv[((self.rows.start + token) * 3 + part) * width + self.column + offset..];
-        if offset + M::LANES <= head_size { ops.load(from) } else { ops.load_pad(&from[..head_size - offset]).0 }
     }
 
     /// What one step of the format is worth in a part. It is NaN if the part is not all finite.
@@ -129,9 +137,11 @@ impl<M: Machine, F: Format> Head<'_, M, F> {
         }
         let ops = self.machine.isa().f32();
         let (mut largest, mut total) = (ops.zero(), ops.zero());
-        for token in 0..self.rows.len() {
-            for offset in (0..self.input.head_size).step_by(M::LANES) {
-                let size = ops.abs(self.load(token, part, offset));
+        for token in self.part(part) {
+            for offset in (0..token.len()).step_by(M::LANES) {
+                // The rows lie too far apart for the hardware to foresee the next head's.
+                self.machine.prefetch(token.as_ptr().wrapping_add(token.len() + offset));
+                let size = ops.abs(self.load(token, offset));
                 (largest, total) = (ops.max(largest, size), ops.add(total, size));
             }
         }
@@ -145,10 +155,10 @@ impl<M: Machine, F: Format> Head<'_, M, F> {
     fn pack_rows(&self, part: usize, unit: f32, to: &mut [f32]) {
         let ops = self.machine.isa().f32();
         let scale = ops.splat(1.0 / unit);
-        for (token, words) in to.chunks_exact_mut(Self::words(self.input.head_size)).enumerate() {
+        for (token, words) in self.part(part).zip(to.chunks_exact_mut(Self::words(self.input.head_size))) {
             for (index, to) in words.chunks_exact_mut(M::LANES).enumerate() {
                 let offset = index * F::VALUES * M::LANES;
-                let (low, high) = (self.load(token, part, offset), self.load(token, part, offset + M::LANES));
+                let (low, high) = (self.load(token, offset), self.load(token, offset + M::LANES));
                 ops.store(F::pack(self.machine, [ops.mul(low, scale), ops.mul(high, scale)]), to);
             }
         }
@@ -159,10 +169,15 @@ impl<M: Machine, F: Format> Head<'_, M, F> {
         let ops = self.machine.isa().f32();
         let scale = ops.splat(1.0 / unit);
         for (panel, to) in to.chunks_exact_mut(self.rows.len().div_ceil(F::VALUES) * Self::BLOCK).enumerate() {
-            for (index, to) in to.chunks_exact_mut(M::LANES).enumerate() {
-                let (token, offset) = (index / VECTORS * F::VALUES, panel * Self::BLOCK + index % VECTORS * M::LANES);
-                let (low, high) = (self.load(token, 2, offset), self.load(token + 1, 2, offset));
-                ops.store(F::pack(self.machine, [ops.mul(low, scale), ops.mul(high, scale)]), to);
+            let mut tokens = self.part(2);
+            for to in to.chunks_exact_mut(Self::BLOCK) {
+                let first = tokens.next().unwrap_or_default();
+                let second = if F::VALUES > 1 { tokens.next().unwrap_or_default() } else { first };
+                for lane in [0, M::LANES] {
+                    let offset = panel * Self::BLOCK + lane;
+                    let (low, high) = (self.load(first, offset), self.load(second, offset));
+                    ops.store(F::pack(self.machine, [ops.mul(low, scale), ops.mul(high, scale)]), &mut to[lane..]);
+                }
             }
         }
     }

@@ -141,12 +141,10 @@ impl<M: Machine> Task<'_, M> {
         let panel = &self.layer.panels[self.panel * panel_words..][..panel_words];
         let mut sums = [CacheLine::zeroed(); TILE_ROWS * 4];
         let sums: &mut [f32] = bytemuck::cast_slice_mut(&mut sums);
-        // The first tiles fetch the next panel between them, so that its first tile does not wait for memory.
-        let mut fetched = 0;
-        for tile in row_tiles(self.rows.len()) {
+        // The tiles fetch the next panel between them, so that its first tile does not wait for memory.
+        let pace = panel_width(self.machine).div_ceil(self.rows.len().div_ceil(TILE_ROWS)).min(16);
+        for (index, tile) in row_tiles(self.rows.len()).enumerate() {
             let rows = self.rows.start + tile.start..self.rows.start + tile.end;
-            let ahead = if fetched < panel_words { panel_words + fetched } else { 0 };
-            fetched += steps * 16;
             let product = Product {
                 left: &self.input.words[rows.start * self.input.stride..],
                 rows: rows.len(),
@@ -155,7 +153,7 @@ impl<M: Machine> Task<'_, M> {
                 steps,
                 panel,
                 vectors: M::TILE_VECTORS,
-                prefetch: Some(panel.as_ptr().wrapping_add(ahead)),
+                prefetch: Some((panel.as_ptr().wrapping_add(panel_words + index * steps * pace), pace)),
             };
             product.compute::<M, F>(self.machine, sums);
             match self.activation {

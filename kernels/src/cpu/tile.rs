@@ -84,8 +84,8 @@ pub struct Product<'a> {
     pub steps: usize,
     pub panel: &'a [f32],
     pub vectors: usize,
-    /// One cache line from here on is fetched at each step, for a later product.
-    pub prefetch: Option<*const f32>,
+    /// Memory to fetch for a later product: where to start, and how many words to move on at each step.
+    pub prefetch: Option<(*const f32, usize)>,
 }
 
 impl Product<'_> {
@@ -130,8 +130,8 @@ impl Product<'_> {
                 // SAFETY: the second assertion covers `steps` rows of the panel.
                 right[vector] = unsafe { ops.load_ptr(self.panel.as_ptr().add(step * width + vector * M::LANES)) };
             }
-            if let Some(ahead) = self.prefetch {
-                machine.prefetch(ahead.wrapping_add(step * 16));
+            if let Some((ahead, pace)) = self.prefetch {
+                machine.prefetch(ahead.wrapping_add(step * pace));
             }
             for row in 0..ROWS {
                 // SAFETY: the first assertion covers the last row's last step.

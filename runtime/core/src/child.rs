@@ -2,7 +2,7 @@
 //!
 //! The link is a socket on the child's standard input. A message is its length, as a little-endian u32, and its
 //! postcard encoding. The daemon sends a greeting and gets `Result<Ready, String>`; after that it sends batches, and
-//! gets their outputs in order.
+//! gets a `Finished` for each, in order.
 
 use std::{
     io::{self, BufReader, ErrorKind, Read, Write},
@@ -18,7 +18,7 @@ use std::{
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use serde::{Serialize, de::DeserializeOwned};
 
-use crate::{ModelId, Outputs, Processor, Waker, platform};
+use crate::{Finished, ModelId, Processor, Waker, platform};
 
 const PREFIX_BYTES: usize = size_of::<u32>();
 
@@ -130,7 +130,7 @@ impl<I: Serialize, O: DeserializeOwned> Processor<I, O> for ChildProcessor {
         self.send(&(model, inputs))
     }
 
-    fn wait(&mut self, until: Option<Instant>) -> io::Result<Option<Outputs<O>>> {
+    fn wait(&mut self, until: Option<Instant>) -> io::Result<Option<Finished<O>>> {
         self.receive(until)
     }
 

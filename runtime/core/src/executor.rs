@@ -92,10 +92,10 @@ impl<I: Clone, O> Executor<I, O> {
                     started?;
                 }
                 Next::Wait { until, .. } => {
-                    let Some(outputs) = processor.wait(until)? else { continue };
-                    let batch = held.pop_front_if(|batch| batch.inputs().len() == outputs.len());
+                    let Some(finished) = processor.wait(until)? else { continue };
+                    let batch = held.pop_front_if(|batch| batch.inputs().len() == finished.outputs.len());
                     let batch = batch.ok_or_else(|| io::Error::other("it gave the wrong number of outputs"))?;
-                    self.shared.change(|state| state.complete(self.id, batch, outputs));
+                    self.shared.change(|state| state.complete(self.id, batch, finished));
                 }
             }
         }

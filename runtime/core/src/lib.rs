@@ -17,5 +17,5 @@ pub mod telemetry;
 pub use error::{Code, Error};
 pub use executor::ExecutorSpec;
 pub use job::{Item, Job, JobId, ModelId, Outcome, ProcessorId, Served};
-pub use processor::{Outputs, Processor, ServedModel, Waker, run_batch};
+pub use processor::{Finished, Outputs, Processor, ServedModel, Waker, run_batch};
 pub use runtime::{ProcessorState, ProcessorStatus, Runtime, Status, Ticket};

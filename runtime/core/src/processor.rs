@@ -6,6 +6,8 @@ use std::{
     time::{Duration, Instant},
 };
 
+use serde::{Deserialize, Serialize};
+
 use crate::{
     Error, Item, ModelId,
     scheduler::{Curve, Profile},
@@ -13,6 +15,13 @@ use crate::{
 
 /// An output or an error for each item of a batch, in order.
 pub type Outputs<O> = Vec<Result<O, Error>>;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Finished<O> {
+    pub outputs: Outputs<O>,
+    /// By the processor's own clock. An executor that wakes late would shift time from one batch to the next.
+    pub took: Duration,
+}
 
 pub type Waker = Arc<dyn Fn() + Send + Sync>;
 
@@ -22,7 +31,7 @@ pub trait Processor<I, O> {
     fn start(&mut self, model: ModelId, inputs: &[I]) -> io::Result<()>;
 
     /// The outputs of the oldest batch, or `None` if `until` or the waker comes first.
-    fn wait(&mut self, until: Option<Instant>) -> io::Result<Option<Outputs<O>>>;
+    fn wait(&mut self, until: Option<Instant>) -> io::Result<Option<Finished<O>>>;
 
     /// Ends the current `wait`, or else the next, from any thread.
     fn waker(&self) -> Waker;
@@ -30,7 +39,7 @@ pub trait Processor<I, O> {
     fn pid(&self) -> u32;
 }
 
-/// Runs one batch on an idle processor, and times it.
+/// Runs one batch on an idle processor, and times it with its hand-over.
 pub fn run_batch<I, O>(
     processor: &mut dyn Processor<I, O>,
     model: ModelId,
@@ -39,7 +48,7 @@ pub fn run_batch<I, O>(
     let started = Instant::now();
     processor.start(model, inputs)?;
     loop {
-        if let Some(outputs) = processor.wait(None)? {
+        if let Some(Finished { outputs, .. }) = processor.wait(None)? {
             return Ok((outputs, started.elapsed()));
         }
     }
@@ -58,27 +67,39 @@ pub struct ServedModel<I> {
 impl<I: Clone> ServedModel<I> {
     /// Times batches of doubling size, briefly. The curve goes on doubling under real load if that still pays.
     pub fn warm_up<O>(&self, processor: &mut dyn Processor<I, O>) -> io::Result<Profile> {
-        let long_enough = |sizes: usize| Duration::from_millis(if sizes < 4 { 100 } else { 12 });
+        let long_enough = |sizes: usize| Duration::from_millis(if sizes < 4 { 60 } else { 18 });
 
         let mut times = Vec::new();
         if let Some(example) = &self.example {
-            let mut time_items =
-                |items| run_batch(processor, self.model, &vec![example.input.clone(); items]).map(|(_, time)| time);
+            let mut time = |items| mean_time(processor, self.model, &vec![example.input.clone(); items]);
             let most = self.max_items.min((self.max_cost / example.cost).max(1) as usize);
+            let mut series = Vec::new();
             for items in std::iter::successors(Some(1), |&items| (items < most).then(|| most.min(2 * items))) {
-                let time = time_items(items)?;
-                times.push((items as u64 * example.cost, time));
-                if time > long_enough(times.len()) {
+                let first = time(items)?;
+                series.push((items, vec![first]));
+                if first > long_enough(series.len()) {
                     break;
                 }
             }
             // Repeating the whole series lets a slow moment of the machine's fall on every size alike.
             for _ in 0..2 {
-                for (cost, best) in &mut times {
-                    *best = time_items((*cost / example.cost) as usize)?.min(*best);
-                }
+                series.iter_mut().try_for_each(|(items, rounds)| time(*items).map(|round| rounds.push(round)))?;
+            }
+            for (items, mut rounds) in series {
+                rounds.sort_unstable();
+                times.push((items as u64 * example.cost, rounds[1]));
             }
         }
         Ok(Profile { curve: Curve::new(&times, self.max_cost), max_items: self.max_items })
     }
+}
+
+/// A short batch may slip between the machine's interruptions, and so look better than it is. It is run several times.
+fn mean_time<I, O>(processor: &mut dyn Processor<I, O>, model: ModelId, inputs: &[I]) -> io::Result<Duration> {
+    let (mut total, mut runs) = (Duration::ZERO, 0);
+    while total < Duration::from_millis(5) && runs < 8 {
+        total += run_batch(processor, model, inputs)?.1;
+        runs += 1;
+    }
+    Ok(total / runs)
 }

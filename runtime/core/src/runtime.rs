@@ -12,7 +12,7 @@ use serde::Serialize;
 use tokio::sync::oneshot;
 
 use crate::{
-    Error, ExecutorSpec, Job, JobId, Outcome, Outputs, Processor, ProcessorId, Waker,
+    Error, ExecutorSpec, Finished, Job, JobId, Outcome, Processor, ProcessorId, Waker,
     executor::Executor,
     scheduler::{Batch, ModelCounts, Next, Profile, Scheduler},
 };
@@ -108,8 +108,8 @@ impl<I, O> State<I, O> {
         Some(next)
     }
 
-    pub fn complete(&mut self, id: ProcessorId, batch: Batch<I>, outputs: Outputs<O>) {
-        self.scheduler.complete(id, batch, outputs, Instant::now());
+    pub fn complete(&mut self, id: ProcessorId, batch: Batch<I>, finished: Finished<O>) {
+        self.scheduler.complete(id, batch, finished, Instant::now());
     }
 
     pub fn processor_up(&mut self, id: ProcessorId, processor: &dyn Processor<I, O>, profiles: Vec<Option<Profile>>) {

@@ -1,7 +1,9 @@
 //! The child's side: loads the built-in models on one device, and runs the batches that the daemon sends.
 
+use std::time::Instant;
+
 use anyhow::{Context, Result};
-use batchd_core::{Code, Error, ModelId, Outputs, child::DaemonLink, platform};
+use batchd_core::{Code, Error, Finished, ModelId, Outputs, child::DaemonLink, platform};
 use batchd_models::{CheckedNetwork, InstructionSet, Network, NetworkSpec, Precision, Tokens};
 use serde::{Deserialize, Serialize};
 
@@ -50,7 +52,9 @@ pub fn run() -> Result<()> {
     let Ok(models) = loaded else { return Ok(()) };
 
     while let Some((model, texts)) = link.receive::<(ModelId, Vec<Tokens>)>()? {
-        link.send(&embed(&models[model].network, &texts))?;
+        let started = Instant::now();
+        let outputs = embed(&models[model].network, &texts);
+        link.send(&Finished { outputs, took: started.elapsed() })?;
     }
     Ok(())
 }

@@ -9,7 +9,7 @@ const PROBE_EVERY: u64 = 16;
 // A busy or throttled machine slows every size alike. So each batch corrects the level of the whole curve, and its
 // shape is corrected only by how a batch compares with the one just before it.
 const DRIFT_GAIN: f64 = 0.2;
-const SHAPE_GAIN: f64 = 0.03;
+const SHAPE_GAIN: f64 = 0.04;
 /// Past this typical relative error, predictions say nothing.
 const ERRATIC: f64 = 0.5;
 
@@ -33,7 +33,8 @@ pub struct Curve {
     drift: f64,
     typical_error: f64,
     batches: u64,
-    latest: Option<Point>,
+    /// The last batch, and its number of items.
+    latest: Option<(Point, usize)>,
     max_cost: u64,
     warmed_up: bool,
 }
@@ -119,8 +120,12 @@ impl Curve {
         }
         let chosen = self.points[knee].cost;
         self.untried_cost().unwrap_or(match self.batches % (2 * PROBE_EVERY) {
-            // Half-way says enough about the next size, and delays the requests behind it less.
-            PROBE_EVERY => self.points.get(knee + 1).map_or(chosen, |next| (chosen + next.cost).div_ceil(2)),
+            // Half as much again says enough, and delays the requests behind it less than the next size would. Large
+            // items overshoot the chosen cost, so it is measured from the batches that really run.
+            PROBE_EVERY => {
+                let usual = self.latest.map_or(chosen, |(batch, _)| batch.cost.clamp(chosen, 2 * chosen));
+                (3 * usual).div_ceil(2).min(self.max_cost)
+            }
             0 if self.batches > 0 => self.points[knee.saturating_sub(1)].cost,
             _ => chosen,
         })
@@ -129,8 +134,10 @@ impl Curve {
     pub fn observe(&mut self, items: usize, cost: u64, time: Duration) {
         self.batches += 1;
         let batch = Point { cost, seconds: seconds(time) };
-        // A long text costs more for each token than a short one, so one text alone says nothing about batch sizes.
-        let before = std::mem::replace(&mut self.latest, Some(batch).filter(|_| items > 1 || cost == 1));
+        // A long text costs more for each token than a short one, so two batches tell about size only if the costlier
+        // has more items.
+        let before = self.latest.replace((batch, items));
+        let before = before.filter(|(before, their_items)| items.cmp(their_items) == cost.cmp(&before.cost));
         let is_untried = |untried| cost >= untried - untried / 4 && cost > self.chosen_cost();
         if self.points.is_empty() || self.untried_cost().is_some_and(is_untried) {
             self.points.push(Point { cost, seconds: batch.seconds / self.drift });
@@ -139,7 +146,8 @@ impl Curve {
         // The clamps keep one frozen batch from erasing what is known.
         let slowness = |batch: Point| batch.seconds / self.predict_seconds(batch.cost);
         let surprise = slowness(batch).min(3.0) - 1.0;
-        if let (Some(before), Some(batch)) = (before, self.latest) {
+        // Far below the first point, a prediction is too much of a guess to compare with.
+        if let Some((before, _)) = before.filter(|(before, _)| 2 * cost.min(before.cost) > self.points[0].cost) {
             let step = SHAPE_GAIN * (slowness(batch) / slowness(before)).ln().clamp(-0.5, 0.5);
             for (cost, step) in [(batch.cost, step), (before.cost, -step)] {
                 for (index, weight) in self.neighbours(cost) {

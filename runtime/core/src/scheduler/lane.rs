@@ -78,14 +78,12 @@ impl Lane {
         self.running_since.get_or_insert(now);
     }
 
-    /// Ends the running batch, and returns how long it took.
-    pub fn land(&mut self, model: ModelId, items: usize, cost: u64, now: Instant) -> Duration {
+    /// Ends the running batch, and learns from it.
+    pub fn land(&mut self, model: ModelId, items: usize, cost: u64, took: Duration, now: Instant) {
         self.flights.pop_front();
-        let took = self.running_since.map_or(Duration::ZERO, |since| now - since);
         self.running_since = (!self.is_idle()).then_some(now);
         if let Some(profile) = &mut self.profiles[model] {
             profile.curve.observe(items, cost, took);
         }
-        took
     }
 }

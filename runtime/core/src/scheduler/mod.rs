@@ -19,7 +19,7 @@ use self::{
     queue::{ModelQueue, Slot},
     share::Allowance,
 };
-use crate::{Code, Error, Job, JobId, ModelId, Outcome, Outputs, ProcessorId, Served};
+use crate::{Code, Error, Finished, Job, JobId, ModelId, Outcome, ProcessorId, Served};
 
 /// An item fails once this many processors have died while running it alone.
 const MOST_CRASHES: u8 = 3;
@@ -246,9 +246,10 @@ impl<I, O, T> Scheduler<I, O, T> {
     }
 
     /// Takes the outputs of the oldest batch that `processor` holds, one for each item.
-    pub fn complete(&mut self, processor: ProcessorId, batch: Batch<I>, outputs: Outputs<O>, now: Instant) {
+    pub fn complete(&mut self, processor: ProcessorId, batch: Batch<I>, finished: Finished<O>, now: Instant) {
+        let Finished { outputs, took } = finished;
         assert_eq!(outputs.len(), batch.slots.len());
-        let took = self.lanes[processor].land(batch.model, outputs.len(), batch.cost, now);
+        self.lanes[processor].land(batch.model, outputs.len(), batch.cost, took, now);
         let (items, batches) = &mut self.totals[batch.model];
         *items += outputs.len() as u64;
         *batches += 1;
