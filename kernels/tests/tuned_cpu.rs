@@ -104,13 +104,29 @@ fn a_row_of_zeros_gives_the_bias_and_a_row_that_is_not_finite_spoils_only_itself
 #[test]
 fn attention_matches_at_the_edges_of_blocks_and_with_sharp_scores() {
     let mut rng = Rng::with_seed(4);
-    let sequences = Sequences::from_lengths([1, 2, 5, 6, 7, 15, 16, 17, 31, 32, 33, 49, 130]).unwrap();
+    let sequences = Sequences::from_lengths([1, 2, 5, 6, 7, 15, 16, 17, 31, 32, 33, 49, 130, 1025]).unwrap();
     for (heads, head_size, size) in [(1, 1, 1.0), (3, 8, 1.0), (2, 26, 1.0), (2, 32, 1.0), (2, 64, 1.0), (1, 40, 9.0)] {
         let qkv = random(&mut rng, &[sequences.tokens(), 3 * heads * head_size], size);
         let run = |backend: &Backend| Attention::new(backend, heads).forward(&qkv, &sequences).unwrap();
         let expected = run(&PLAIN);
-        for (backend, _) in tuned() {
-            assert_close(&run(&backend), &expected, 4e-6 * size * size, &format!("{backend} {heads}x{head_size}"));
+        for (backend, tolerance) in tuned() {
+            assert_close(
+                &run(&backend),
+                &expected,
+                tolerance / 2.0 * size * size,
+                &format!("{backend} {heads}x{head_size}"),
+            );
+        }
+    }
+}
+
+#[test]
+fn attention_that_is_spread_evenly_neither_overflows_nor_drifts() {
+    for length in [8, 9, 1000, 1024, 6000] {
+        let qkv = Tensor::full(3f32, (length, 3 * 2), &Device::Cpu).unwrap();
+        for (backend, tolerance) in tuned() {
+            let mixed = Attention::new(&backend, 1).forward(&qkv, &Sequences::from_lengths([length]).unwrap()).unwrap();
+            assert_close(&mixed, &qkv.narrow(1, 0, 2).unwrap(), tolerance, &format!("{backend} {length}"));
         }
     }
 }

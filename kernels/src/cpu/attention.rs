@@ -26,10 +26,12 @@ use crate::Sequences;
 
 /// The width of both products. Two vectors keep a block's scores in L1 at common lengths.
 const VECTORS: usize = 2;
-/// At 16 bits, values are scaled up to this, and a query's weights until they add up to `WEIGHT_TOTAL`. Rounding adds
-/// at most a half for each key, so their product stays within an i32 up to a length of 130,000.
+/// At 16 bits, values are scaled up to this, and a query's weights until they add up to `WEIGHT_TOTAL`. With half a unit
+/// of rounding for each key, their product stays within an i32.
 const LARGEST_VALUE: f32 = 8191.0;
-const WEIGHT_TOTAL: f32 = 196_000.0;
+const WEIGHT_TOTAL: f32 = 260_000.0;
+/// Over more keys than this, each weight would get too small a part of that total, so f32 is used.
+const LONGEST_AT_16_BITS: usize = 1024;
 
 /// The caller has checked that `qkv` is `[sequences.tokens(), 3 * heads * head_size]`.
 pub fn attend(cpu: Cpu, qkv: &Tensor, sequences: &Sequences, heads: usize) -> Result<Tensor> {
@@ -37,11 +39,14 @@ pub fn attend(cpu: Cpu, qkv: &Tensor, sequences: &Sequences, heads: usize) -> Re
     let run = |qkv: Argument| {
         let output = Output::new(sequences.tokens(), width);
         let input = Input { qkv: qkv.values()?, width, head_size: width / heads };
-        with_machine!(cpu, |machine| match cpu.products() {
-            Products::Int16 => each_head::<_, Int16>(machine, input, sequences, &output),
-            Products::F32 => each_head::<_, F32>(machine, input, sequences, &output),
-        });
-        // SAFETY: `each_head` covers every head of every sequence.
+        with_machine!(cpu, |machine| crew::for_each(sequences.count() * heads, |task| {
+            let (rows, column) = (sequences.rows(task / heads), task % heads * input.head_size);
+            match cpu.products() == Products::Int16 && rows.len() <= LONGEST_AT_16_BITS {
+                true => attend_head::<_, Int16>(machine, input, rows, column, &output),
+                false => attend_head::<_, F32>(machine, input, rows, column, &output),
+            }
+        }));
+        // SAFETY: the tasks cover every head of every sequence.
         Ok(unsafe { output.into_values() })
     };
     qkv.contiguous()?.apply_op1_no_bwd(&SliceOp { name: "attention", shape: (sequences.tokens(), width), run })
@@ -54,21 +59,17 @@ struct Input<'a> {
     head_size: usize,
 }
 
-fn each_head<M: Machine, F: Format>(machine: M, input: Input, sequences: &Sequences, output: &Output) {
-    let heads = input.width / input.head_size;
-    crew::for_each(sequences.count() * heads, |task| {
-        let (rows, column) = (sequences.rows(task / heads), task % heads * input.head_size);
-        let needed = Head::<M, F>::scratch_sizes(input.head_size, rows.len()).iter().sum();
-        let head = Head::<M, F> { machine, input, rows, column, output, format: PhantomData };
-        SCRATCH.with_borrow_mut(|scratch| {
-            if scratch.len() < needed {
-                *scratch = Aligned::zeroed(needed);
-            }
-            machine.run(
-                #[inline(always)]
-                || head.attend(scratch),
-            );
-        });
+fn attend_head<M: Machine, F: Format>(machine: M, input: Input, rows: Range<usize>, column: usize, output: &Output) {
+    let needed = Head::<M, F>::scratch_sizes(input.head_size, rows.len()).iter().sum();
+    let head = Head::<M, F> { machine, input, rows, column, output, format: PhantomData };
+    SCRATCH.with_borrow_mut(|scratch| {
+        if scratch.len() < needed {
+            *scratch = Aligned::zeroed(needed);
+        }
+        machine.run(
+            #[inline(always)]
+            || head.attend(scratch),
+        );
     });
 }
 

@@ -41,6 +41,14 @@ pub async fn with_text<T: Send + 'static>(
     .await
 }
 
+/// serde would also take a list for a struct, by the order of its fields.
+pub fn parse_object<'a, T: Deserialize<'a>>(json: &'a str) -> Result<T, Error> {
+    match json.trim_start().starts_with('[') {
+        true => Err(Error::new(Code::InvalidRequest, "expected an object, found a list")),
+        false => parse(json),
+    }
+}
+
 pub fn parse<'a, T: Deserialize<'a>>(json: &'a str) -> Result<T, Error> {
     serde_json::from_str(json).map_err(|error| {
         // Tracking the path costs time, so it is done only for a body that is known to be bad.

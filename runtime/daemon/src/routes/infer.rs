@@ -13,7 +13,7 @@ use crate::prepare::{Ask, Prepared};
 
 pub async fn infer(Ready(node): Ready, body: Body) -> Result<Response, Refusal> {
     let for_body = node.clone();
-    let prepare = move |text: &str, received| body::parse::<Ask>(text)?.prepare(&for_body, received, 0);
+    let prepare = move |text: &str, received| body::parse_object::<Ask>(text)?.prepare(&for_body, received, 0);
     let Prepared { submission, reservation: _reservation } =
         body::with_text(body, node.max_body_bytes, prepare).await?;
 

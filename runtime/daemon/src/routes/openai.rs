@@ -84,7 +84,7 @@ pub async fn embeddings(Ready(node): Ready, body: Body) -> Result<Response, Refu
     let for_body = node.clone();
     let prepare = move |text: &str, received| {
         let Request { model, input, encoding_format, dimensions, truncate, prompt_name, normalize, timeout_ms } =
-            body::parse(text)?;
+            body::parse_object(text)?;
         let ask = Ask {
             model,
             input,

@@ -48,7 +48,7 @@ fn prepare_array(node: &Node, text: &str, received: Instant) -> Result<Vec<Prepa
     check_count(body::parse::<Vec<serde::de::IgnoredAny>>(text)?.len(), "requests")?;
     let mut held = 0;
     let prepare = |(position, request): (usize, &RawValue)| {
-        let prepared = body::parse::<Ask>(request.get()).and_then(|ask| ask.prepare(node, received, held));
+        let prepared = body::parse_object::<Ask>(request.get()).and_then(|ask| ask.prepare(node, received, held));
         let prepared = prepared.map_err(|error| Error { message: format!("request {position}: {error}"), ..error })?;
         held += prepared.reservation.num_permits() as u64 * 1024;
         Ok(prepared)
@@ -62,7 +62,7 @@ pub async fn submit(Ready(node): Ready, body: Body) -> Result<Response, Refusal>
         let is_array = text.trim_start().starts_with('[');
         let prepared = match is_array {
             true => prepare_array(&node, text, received)?,
-            false => vec![body::parse::<Ask>(text)?.prepare(&node, received, 0)?],
+            false => vec![body::parse_object::<Ask>(text)?.prepare(&node, received, 0)?],
         };
         let submissions = prepared.into_iter().map(|prepared| Submission { keep: true, ..prepared.submission });
         let views = node.results.submit(submissions.collect())?.into_iter().map(|interest| interest.detach());

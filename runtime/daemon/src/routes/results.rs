@@ -45,7 +45,7 @@ enum Entry<'a> {
 
 pub async fn fetch(Ready(node): Ready, body: Body) -> Result<Response, Refusal> {
     let Wanted { ids, group, after, max, wait, take } =
-        body::with_text(body, node.max_body_bytes, |text, _| body::parse(text)).await?;
+        body::with_text(body, node.max_body_bytes, |text, _| body::parse_object(text)).await?;
     let fetch = Fetch { wait: wait.unwrap_or_default(), take: take == Some(true) };
     match ids {
         Some(_) if group.is_some() || after.is_some() => {

@@ -1,0 +1,218 @@
+//! Drives the scheduler in virtual time, as executors would. Every processor echoes its inputs.
+
+use std::{
+    collections::{BTreeMap, VecDeque},
+    time::{Duration, Instant},
+};
+
+use batchd_core::{
+    Code, Error, Finished, Item, Job, JobId, Outcome,
+    scheduler::{Batch, Curve, Next, Profile, Scheduler},
+};
+
+pub const MODELS: usize = 2;
+pub const MAX_COST: u64 = 16_384;
+/// An item of this cost fails in the processor.
+pub const BAD_COST: u64 = 13;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Input {
+    pub job: usize,
+    pub index: usize,
+    pub model: usize,
+    pub cost: u64,
+}
+
+pub fn ms(milliseconds: f64) -> Duration {
+    Duration::from_secs_f64(milliseconds / 1e3)
+}
+
+pub struct Device {
+    /// The milliseconds that a batch of some cost takes.
+    pub time: Box<dyn FnMut(u64) -> f64>,
+    pub profile: Profile,
+    held: VecDeque<Batch<Input>>,
+    /// When the oldest batch ends, and how long it takes.
+    running: Option<(Instant, Duration)>,
+    ask_at: Option<Instant>,
+    pub busy: Duration,
+}
+
+impl Device {
+    pub fn cold(max_cost: u64, time: impl FnMut(u64) -> f64 + 'static) -> Self {
+        let profile = Profile { curve: Curve::new(&[], max_cost), max_items: usize::MAX };
+        Self { time: Box::new(time), profile, held: VecDeque::new(), running: None, ask_at: None, busy: Duration::ZERO }
+    }
+
+    pub fn warm(mut time: impl FnMut(u64) -> f64 + 'static) -> Self {
+        let warm_up: Vec<_> = (0..=10).map(|power| (16 << power, ms(time(16 << power)))).collect();
+        let mut device = Self::cold(MAX_COST, time);
+        device.profile.curve = Curve::new(&warm_up, MAX_COST);
+        device
+    }
+
+    pub fn running_inputs(&self) -> &[Input] {
+        self.held.front().map_or(&[], Batch::inputs)
+    }
+
+    /// Reaches 95% of its best at a cost of 256.
+    pub fn cpu() -> Self {
+        Self::warm(|cost| 0.3 + 0.03 * cost as f64)
+    }
+
+    /// Thirty times as fast, and reaches 95% at 8,192.
+    pub fn gpu() -> Self {
+        Self::warm(|cost| 0.6 + 0.001 * cost as f64)
+    }
+}
+
+#[derive(Debug)]
+pub struct Launch {
+    pub device: usize,
+    pub at: Duration,
+    pub inputs: Vec<Input>,
+    pub staged: bool,
+}
+
+impl Launch {
+    pub fn cost(&self) -> u64 {
+        self.inputs.iter().map(|input| input.cost).sum()
+    }
+}
+
+pub struct Sim {
+    pub scheduler: Scheduler<Input, Input, usize>,
+    pub devices: Vec<Device>,
+    pub launches: Vec<Launch>,
+    /// By job, when it ended and how.
+    pub ended: BTreeMap<usize, (Duration, Outcome<Input>)>,
+    pub jobs: Vec<(JobId, Vec<Input>)>,
+    start: Instant,
+    now: Instant,
+}
+
+impl Sim {
+    pub fn new(devices: impl IntoIterator<Item = Device>) -> Self {
+        let (devices, start) = (Vec::from_iter(devices), Instant::now());
+        let scheduler = Scheduler::new(MODELS, devices.len());
+        let mut sim =
+            Self { scheduler, devices, launches: vec![], ended: BTreeMap::new(), jobs: vec![], start, now: start };
+        (0..sim.devices.len()).for_each(|device| sim.bring_up(device));
+        sim
+    }
+
+    pub fn elapsed(&self) -> Duration {
+        self.now - self.start
+    }
+
+    pub fn submit(&mut self, costs: &[u64]) -> usize {
+        self.submit_with(0, costs, None, false)
+    }
+
+    pub fn submit_with(&mut self, model: usize, costs: &[u64], timeout: Option<Duration>, partial: bool) -> usize {
+        let job = self.jobs.len();
+        let inputs: Vec<_> = costs.iter().enumerate().map(|(index, &cost)| Input { job, index, model, cost }).collect();
+        let items = inputs.iter().map(|&input| Ok(Item { input, cost: input.cost })).collect();
+        let deadline = timeout.map(|timeout| self.now + timeout);
+        self.jobs.push((self.scheduler.submit(Job { model, items, deadline, partial }, job, self.now), inputs));
+        job
+    }
+
+    pub fn cancel(&mut self, job: usize) {
+        self.scheduler.end(self.jobs[job].0, Error::cancelled());
+        self.collect();
+    }
+
+    pub fn kill(&mut self, id: usize) {
+        let device = &mut self.devices[id];
+        (device.running, device.ask_at) = (None, None);
+        self.scheduler.processor_down(id, std::mem::take(&mut device.held).into(), self.now);
+        self.collect();
+    }
+
+    pub fn bring_up(&mut self, id: usize) {
+        self.scheduler.processor_up(id, vec![Some(self.devices[id].profile.clone()); MODELS]);
+    }
+
+    pub fn chosen_cost(&self, device: usize) -> u64 {
+        self.scheduler.profiles(device)[0].as_ref().unwrap().curve.chosen_cost()
+    }
+
+    pub fn ended_at(&self, job: usize) -> Duration {
+        self.ended[&job].0
+    }
+
+    pub fn error(&self, job: usize) -> Option<(Code, Option<usize>)> {
+        self.ended[&job].1.as_ref().err().map(|error| (error.code, error.index))
+    }
+
+    pub fn run_for(&mut self, time: Duration) {
+        let until = self.now + time;
+        while self.step(Some(until)) {}
+        self.now = until;
+    }
+
+    pub fn run_until_idle(&mut self) {
+        while self.step(None) {}
+    }
+
+    pub fn run_until_ended(&mut self, job: usize) {
+        while !self.ended.contains_key(&job) {
+            assert!(self.step(None), "job {job} never ends");
+        }
+    }
+
+    /// Offers work to every processor, and moves on to the next event, unless there is none by `until`.
+    fn step(&mut self, until: Option<Instant>) -> bool {
+        (0..self.devices.len()).for_each(|id| self.pull(id));
+        self.collect();
+        let events = self.devices.iter().flat_map(|device| [device.running.map(|(end, _)| end), device.ask_at]);
+        let Some(next) = events.flatten().min().filter(|&next| until.is_none_or(|until| next <= until)) else {
+            return false;
+        };
+        self.now = next;
+        for (id, device) in self.devices.iter_mut().enumerate() {
+            if let Some((_, took)) = device.running.take_if(|(end, _)| *end <= next) {
+                let batch = device.held.pop_front().unwrap();
+                let echo = |input: &Input| match input.cost {
+                    BAD_COST => Err(Error::new(Code::InferenceFailed, "bad")),
+                    _ => Ok(*input),
+                };
+                let outputs = batch.inputs().iter().map(echo).collect();
+                self.scheduler.complete(id, batch, Finished { outputs, took }, next);
+                device.busy += took;
+            }
+        }
+        self.collect();
+        true
+    }
+
+    fn pull(&mut self, id: usize) {
+        let (at, device) = (self.elapsed(), &mut self.devices[id]);
+        device.ask_at = loop {
+            match self.scheduler.next_batch(id, self.now) {
+                Next::Wait { until, .. } => break until,
+                Next::Run(batch) => {
+                    for input in batch.inputs() {
+                        assert_eq!(input.model, batch.model(), "a batch holds one model's items");
+                        assert!(!self.ended.contains_key(&input.job), "an ended job reached a device");
+                    }
+                    let (inputs, staged) = (batch.inputs().to_vec(), !device.held.is_empty());
+                    self.launches.push(Launch { device: id, at, inputs, staged });
+                    device.held.push_back(batch);
+                    assert!(device.held.len() <= 2, "at most one batch is staged");
+                }
+            }
+        };
+        if let (None, Some(batch)) = (device.running, device.held.front()) {
+            let took = ms((device.time)(batch.inputs().iter().map(|input| input.cost).sum()));
+            device.running = Some((self.now + took, took));
+        }
+    }
+
+    fn collect(&mut self) {
+        for (job, outcome) in self.scheduler.take_ended() {
+            assert!(self.ended.insert(job, (self.elapsed(), outcome)).is_none(), "job {job} ended twice");
+        }
+    }
+}

@@ -1,0 +1,95 @@
+//! The configuration, through `batchd check`.
+
+use std::{fs, process::Command};
+
+use tempfile::TempDir;
+use toml::Table;
+
+use crate::support::*;
+
+const EXAMPLE: &str = include_str!("../batchd.example.toml");
+
+fn check(folder: &TempDir, content: impl AsRef<[u8]>) -> Command {
+    fs::write(folder.path().join("batchd.toml"), content).unwrap();
+    let mut command = batchd();
+    command.arg("check").arg(folder.path().join("batchd.toml"));
+    command
+}
+
+fn printed(command: &mut Command) -> Table {
+    stdout(command).parse().unwrap()
+}
+
+#[test]
+fn the_example_shows_every_setting_at_its_default_and_what_is_printed_reads_back() {
+    let folder = TempDir::new().unwrap();
+    let (defaults, example) = (printed(&mut check(&folder, "")), printed(&mut check(&folder, EXAMPLE)));
+    for (key, value) in defaults.iter().filter(|(key, _)| *key != "models") {
+        assert!(example[key] == *value && EXAMPLE.contains(&format!("{key} = ")), "{key}");
+    }
+    assert_eq!(defaults["listen"].as_str(), Some("127.0.0.1:8080"));
+    assert!(defaults["models"].get("sentence-transformers/all-MiniLM-L6-v2").is_some());
+    assert_eq!(printed(&mut check(&folder, example.to_string())), example);
+}
+
+#[test]
+fn flags_override_variables_which_override_the_file() {
+    let folder = TempDir::new().unwrap();
+    let file = "listen = 'file:1'\nresult_ttl = '1h'\nlog_format = 'json'\n\
+                [models]\na = { source = 'x/a', prompt = 'p', precision = 'f32' }\nb.source = 'x/b'";
+    let variables = [("BATCHD_LISTEN", "variable:2"), ("BATCHD_RESULT_TTL", "2h"), ("BATCHD_PORT", "tcp://kubernetes")];
+    let config = printed(check(&folder, file).envs(variables).args(["--listen", "flag:3"]));
+    assert_eq!(
+        ["listen", "result_ttl", "log_format"].map(|key| config[key].as_str().unwrap()),
+        ["flag:3", "2h", "json"]
+    );
+    assert_eq!(["a", "b"].map(|name| config["models"][name]["precision"].as_str().unwrap()), ["f32", "auto"]);
+
+    let config = printed(check(&folder, file).args(["--model", "a", "--model", "y/c", "--precision", "auto"]));
+    let expected =
+        "a = { source = 'x/a', prompt = 'p', precision = 'auto' }\n'y/c' = { source = 'y/c', precision = 'auto' }";
+    assert_eq!(config["models"].as_table(), Some(&expected.parse().unwrap()));
+}
+
+#[test]
+fn an_unknown_key_or_a_bad_value_is_refused_with_its_place_and_what_was_expected() {
+    let folder = TempDir::new().unwrap();
+    for (content, place, expected) in [
+        ("\nlisen = 'a:1'", "line 2, column 1", "`listen`"),
+        ("listen = 8080", "line 1, column 10", "expected a string"),
+        ("listen = 'http://localhost:80'", "line 1", "127.0.0.1:8080"),
+        ("precision = 'fp16'", "line 1", "`auto` or `f32`"),
+        ("result_ttl = 60", "line 1", "duration"),
+        ("max_body_bytes = 'big'", "line 1", "big"),
+        ("cpu_threads = 0", "line 1", "nonzero"),
+        ("[devices.'cuda:0']", "line 1", "`cpu`"),
+        ("[models.m]\nsource = 'a/b'\npromt = 'x'", "line 3", "`prompt`"),
+        ("[models.m]\nprompt = 'x'", "line 1", "missing field `source`"),
+        ("[models.m]\nsource = './absent'", "[models.m]", "a folder or a Hub ID"),
+        ("[models.m]\nsource = '.'\nrevision = 'v1'", "[models.m]", "`revision` is for a Hub ID"),
+    ] {
+        assert_refused(&mut check(&folder, content), &["batchd.toml", place, expected]);
+    }
+    assert_refused(check(&folder, "").env("BATCHD_PRECISION", "fp16"), &["BATCHD_PRECISION", "`auto` or `f32`"]);
+    assert_refused(check(&folder, "").args(["--device", "cuda:0"]), &["--device", "`auto` or `cpu`"]);
+    assert_refused(batchd().args(["check", "absent.toml"]), &["absent.toml", "No such file"]);
+}
+
+#[test]
+fn a_file_saved_on_windows_reads_the_same_and_its_paths_are_relative_to_it() {
+    let folder = TempDir::new().unwrap();
+    fs::create_dir(folder.path().join("modèle")).unwrap();
+    let clean = "[models.m]\nsource = 'modèle'\n";
+    let expected = printed(&mut check(&folder, clean));
+    assert_eq!(
+        expected["models"]["m"]["source"].as_str(),
+        folder.path().join("modèle").canonicalize().unwrap().to_str()
+    );
+    let windows = format!("\u{feff}{}", clean.replace('\n', "\r\n"));
+    assert_eq!(printed(&mut check(&folder, &windows)), expected);
+    assert_eq!(
+        printed(&mut check(&folder, windows.encode_utf16().flat_map(u16::to_le_bytes).collect::<Vec<_>>())),
+        expected
+    );
+    assert_refused(&mut check(&folder, b"[models.m]\nsource = 'mod\xe8le'"), &["UTF-8"]);
+}

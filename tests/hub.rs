@@ -1,0 +1,122 @@
+//! Downloading, against a stand-in for the Hub that serves one folder.
+
+use std::{
+    fs,
+    io::{BufRead, BufReader, Write},
+    net::{TcpListener, TcpStream},
+    path::{Path, PathBuf},
+    process::Command,
+    sync::{Arc, Mutex},
+};
+
+use serde_json::json;
+use tempfile::TempDir;
+
+use crate::support::*;
+
+const COMMIT: &str = "0123456789abcdef0123456789abcdef01234567";
+
+struct Hub {
+    endpoint: String,
+    requests: Arc<Mutex<Vec<String>>>,
+    home: TempDir,
+}
+
+impl Hub {
+    /// Serves `folder` as `team/tiny` at the revision `v2`, to the token `secret`. It fails on the file `broken`.
+    fn start(folder: &Path, broken: &'static str) -> Self {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let endpoint = format!("http://{}", listener.local_addr().unwrap());
+        let hub = Self { endpoint, requests: Arc::default(), home: TempDir::new().unwrap() };
+        let (folder, requests) = (folder.to_owned(), hub.requests.clone());
+        std::thread::spawn(move || {
+            listener.incoming().for_each(|stream| answer(stream.unwrap(), &folder, broken, &requests))
+        });
+        fs::write(hub.home.path().join("batchd.toml"), "[models.m]\nsource = 'team/tiny'\nrevision = 'v2'").unwrap();
+        hub
+    }
+
+    fn serve(&self) -> Command {
+        let mut command = Daemon::command();
+        command
+            .env_clear()
+            .env("HF_ENDPOINT", &self.endpoint)
+            .env("HF_HOME", self.home.path())
+            .env("HF_TOKEN", "secret");
+        command.arg("--config").arg(self.home.path().join("batchd.toml"));
+        command
+    }
+
+    fn cache(&self) -> PathBuf {
+        self.home.path().join("hub/models--team--tiny")
+    }
+
+    fn take_requests(&self) -> Vec<String> {
+        std::mem::take(&mut self.requests.lock().unwrap())
+    }
+}
+
+fn answer(mut stream: TcpStream, folder: &Path, broken: &str, requests: &Mutex<Vec<String>>) {
+    let head: Vec<_> =
+        BufReader::new(&stream).lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
+    let [method, path, _] = head[0].split(' ').collect::<Vec<_>>()[..] else { panic!("{head:?}") };
+    requests.lock().unwrap().push(path.to_owned());
+    let file = ["v2", COMMIT].iter().find_map(|revision| path.strip_prefix(&format!("/team/tiny/resolve/{revision}/")));
+    let (status, body) = match file.and_then(|file| fs::read(folder.join(file)).ok()) {
+        _ if !head.iter().any(|line| line.ends_with("Bearer secret")) => (401, vec![]),
+        _ if file == Some(broken) => return,
+        Some(body) => (200, body),
+        None => (404, vec![]),
+    };
+    let identity = format!("ETag: \"{}\"\r\nX-Repo-Commit: {COMMIT}\r\n", blake3::hash(&body));
+    let identity = if status == 200 { &identity } else { "" };
+    write!(stream, "HTTP/1.1 {status} -\r\n{identity}Connection: close\r\nContent-Length: {}\r\n\r\n", body.len())
+        .unwrap();
+    stream.write_all(if method == "GET" { &body } else { &[] }).unwrap();
+}
+
+#[test]
+fn a_download_gives_the_folders_vectors_and_is_then_served_with_no_network() {
+    let model = TinyModel::of_case(&fixture("tiny.json")["dense"]);
+    let hub = Hub::start(model.path(), "");
+    let served = |command: &mut Command| {
+        let mut answer = Daemon::spawn(command).post("/v1/infer", json!({"input": ["The Cat", ""]})).expect(200);
+        (answer["output"].take(), answer["served_by"].take())
+    };
+    let expected = served(&mut model.serve());
+    assert_eq!(served(&mut hub.serve()), expected);
+    assert!(
+        !hub.take_requests().is_empty() && hub.cache().join("snapshots").join(COMMIT).join("modules.json").exists()
+    );
+
+    assert_eq!(served(&mut hub.serve()), expected);
+    // Other tools leave no note of the files that a model lacks.
+    fs::remove_dir_all(hub.cache().join(".no_exist")).unwrap();
+    assert_eq!(served(hub.serve().env("HF_HUB_OFFLINE", "1")), expected);
+    assert_eq!(hub.take_requests(), [""; 0]);
+    let closed = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
+    assert_eq!(served(hub.serve().env("HF_ENDPOINT", format!("http://{closed}"))), expected);
+
+    let daemon = Daemon::spawn(&mut hub.serve());
+    assert_eq!(daemon.status()["models"][0]["revision"], COMMIT);
+    assert!(!daemon.log().contains("secret") && !daemon.status().to_string().contains("secret"));
+}
+
+#[test]
+fn a_download_that_cannot_be_made_says_why() {
+    let hub = Hub::start(Path::new(TINY), "sentence_bert_config.json");
+    assert_refused(hub.serve().env("HF_HUB_OFFLINE", "1"), &["not in the cache", "HF_HUB_OFFLINE"]);
+    assert_refused(hub.serve().env_remove("HF_TOKEN"), &["team/tiny", "HF_TOKEN"]);
+    assert_refused(hub.serve().args(["--model", "team/tiyn"]), &["team/tiyn", "spelling"]);
+    // A file of settings that failed to arrive must not pass for one that does not exist.
+    assert_refused(&mut hub.serve(), &["cannot download sentence_bert_config.json"]);
+    assert_refused(hub.serve().env("HF_HUB_OFFLINE", "1"), &["sentence_bert_config.json"]);
+}
+
+#[test]
+fn an_unsupported_model_is_refused_before_its_weights_are_fetched() {
+    let model = TinyModel::copy().edit("config.json", |config| config["model_type"] = "t5".into());
+    let hub = Hub::start(model.path(), "");
+    assert_refused(&mut hub.serve(), &["t5"]);
+    assert!(hub.take_requests().iter().all(|path| !path.ends_with("safetensors")));
+}

@@ -1,0 +1,12 @@
+//! End-to-end tests of the built `batchd`.
+
+mod bad_input;
+mod bench;
+mod config;
+mod embeddings;
+mod hub;
+mod loading;
+mod logs;
+mod processes;
+mod requests;
+mod support;

@@ -1,0 +1,76 @@
+mod daemon;
+mod model;
+
+use std::{
+    process::Command,
+    time::{Duration, Instant},
+};
+
+use base64::Engine;
+pub use daemon::Daemon;
+pub use model::{TINY, TinyModel, fixture};
+use serde_json::Value;
+
+/// The built executable, with none of this shell's `BATCHD_*` variables.
+pub fn batchd() -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_batchd"));
+    for (name, _) in std::env::vars_os().filter(|(name, _)| name.to_string_lossy().starts_with("BATCHD_")) {
+        command.env_remove(name);
+    }
+    command
+}
+
+/// What a command that succeeds prints.
+#[track_caller]
+pub fn stdout(command: &mut Command) -> String {
+    let output = command.output().unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    String::from_utf8(output.stdout).unwrap()
+}
+
+/// Asserts that a command fails, without a panic, and that its message has all of `words`.
+#[track_caller]
+pub fn assert_refused(command: &mut Command, words: &[&str]) {
+    let Err(message) = Daemon::try_spawn(command) else { panic!("{command:?} was not refused for {words:?}") };
+    assert!(
+        words.iter().all(|word| message.contains(word)) && !message.contains("panicked"),
+        "no {words:?} in: {message}"
+    );
+}
+
+/// Waits for something that must happen. The limit only turns a hang into a failure.
+#[track_caller]
+pub fn eventually(what: &str, mut condition: impl FnMut() -> bool) {
+    let started = Instant::now();
+    while !condition() {
+        assert!(started.elapsed() < Duration::from_secs(60), "it never happened that {what}");
+        std::thread::sleep(Duration::from_millis(5));
+    }
+}
+
+/// A vector from a list of numbers, or from base64.
+#[track_caller]
+pub fn vector(value: &Value) -> Vec<f32> {
+    match value.as_str() {
+        Some(text) => bytemuck::pod_collect_to_vec(&base64::engine::general_purpose::STANDARD.decode(text).unwrap()),
+        None => serde_json::from_value(value.clone()).unwrap(),
+    }
+}
+
+#[track_caller]
+pub fn vectors(list: &Value) -> Vec<Vec<f32>> {
+    list.as_array().unwrap_or_else(|| panic!("not a list: {list}")).iter().map(vector).collect()
+}
+
+pub fn length(vector: &[f32]) -> f64 {
+    vector.iter().map(|&value| f64::from(value).powi(2)).sum::<f64>().sqrt()
+}
+
+/// The largest distance between two matching vectors, over the length of the expected one.
+#[track_caller]
+pub fn worst_error(actual: &[Vec<f32>], expected: &[Vec<f32>]) -> f64 {
+    assert_eq!(actual.iter().map(Vec::len).collect::<Vec<_>>(), expected.iter().map(Vec::len).collect::<Vec<_>>());
+    let error =
+        |(a, e): (&Vec<f32>, &Vec<f32>)| length(&a.iter().zip(e).map(|(a, e)| a - e).collect::<Vec<_>>()) / length(e);
+    actual.iter().zip(expected).map(error).max_by(f64::total_cmp).unwrap()
+}
