@@ -45,6 +45,7 @@ def main() -> None:
     with serving(sys.argv[1]) as url:
         client = openai.OpenAI(base_url=f"{url}/v1", api_key="unused")
         assert [model.id for model in client.models.list()] == [MODEL]
+        assert client.models.retrieve(MODEL).id == MODEL
         check_vectors(client)
         unknown = refusal(client, "text-embedding-3-small", "a")
         assert isinstance(unknown, openai.NotFoundError) and unknown.code == "unknown_model"

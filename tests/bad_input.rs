@@ -1,5 +1,7 @@
 //! Bad requests get an error that names the cause, and disturb nothing.
 
+use std::io::Write;
+
 use serde_json::json;
 
 use crate::support::*;
@@ -31,7 +33,7 @@ fn a_bad_body_is_refused_alike_on_every_route() {
         (br#"{"input": "a", "prompt_name": "x"}"#, 422, "invalid_input", "\"query\""),
         (br#"{"input": "a", "model": "gpt"}"#, 404, "unknown_model", "fixtures/tiny"),
         (deep.as_bytes(), 400, "invalid_request", "input[0]"),
-        (too_many.as_bytes(), 400, "invalid_request", "at most 16384"),
+        (too_many.as_bytes(), 413, "too_large", "at most 16384"),
         (&too_large, 413, "too_large", "max_body_bytes (200000)"),
     ];
     for route in SUBMITTING {
@@ -97,6 +99,20 @@ fn a_string_and_a_list_of_one_are_admitted_alike_and_what_can_never_fit_is_not_r
     daemon.await_status("/queue/pending_bytes", 0);
     daemon.embed(json!({"input": "a"}));
     drop(waiting);
+}
+
+#[test]
+fn uploads_that_have_not_finished_count_against_a_limit() {
+    let daemon = Daemon::tiny(&["--max-pending-bytes", "1MB", "--max-body-bytes", "1MB"]);
+    let mut stalled = std::net::TcpStream::connect(&daemon.address).unwrap();
+    write!(stalled, "POST /v1/infer HTTP/1.1\r\nContent-Length: 1000000\r\n\r\n{{").unwrap();
+    eventually("the upload was counted", || daemon.status()["queue"]["upload_bytes"] != 0);
+    let large = json!({"input": " ".repeat(900_000)});
+    daemon.post("/v1/infer", large.clone()).expect_error(429, "overloaded", "try again");
+    daemon.embed(json!({"input": "a"}));
+    drop(stalled);
+    daemon.await_status("/queue/upload_bytes", 0);
+    daemon.embed(large);
 }
 
 #[test]

@@ -37,7 +37,13 @@ fn flags_override_variables_which_override_the_file() {
     let folder = TempDir::new().unwrap();
     let file = "listen = 'file:1'\nresult_ttl = '1h'\nlog_format = 'json'\n\
                 [models]\na = { source = 'x/a', prompt = 'p', precision = 'f32' }\nb.source = 'x/b'";
-    let variables = [("BATCHD_LISTEN", "variable:2"), ("BATCHD_RESULT_TTL", "2h"), ("BATCHD_PORT", "tcp://kubernetes")];
+    let variables = [
+        ("BATCHD_LISTEN", "variable:2"),
+        ("BATCHD_RESULT_TTL", "2h"),
+        ("BATCHD_MODEL", ""),
+        ("BATCHD_LOG_FORMAT", ""),
+        ("BATCHD_PORT", "tcp://kubernetes"),
+    ];
     let config = printed(check(&folder, file).envs(variables).args(["--listen", "flag:3"]));
     assert_eq!(
         ["listen", "result_ttl", "log_format"].map(|key| config[key].as_str().unwrap()),

@@ -64,7 +64,7 @@ fn answer(mut stream: TcpStream, folder: &Path, broken: &str, requests: &Mutex<V
     let file = ["v2", COMMIT].iter().find_map(|revision| path.strip_prefix(&format!("/team/tiny/resolve/{revision}/")));
     let (status, body) = match file.and_then(|file| fs::read(folder.join(file)).ok()) {
         _ if !head.iter().any(|line| line.ends_with("Bearer secret")) => (401, vec![]),
-        _ if file == Some(broken) => return,
+        _ if file == Some(broken) => (503, vec![]),
         Some(body) => (200, body),
         None => (404, vec![]),
     };
@@ -97,6 +97,12 @@ fn a_download_gives_the_folders_vectors_and_is_then_served_with_no_network() {
     let closed = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
     assert_eq!(served(hub.serve().env("HF_ENDPOINT", format!("http://{closed}"))), expected);
 
+    let unwell = Hub::start(model.path(), "4_Normalize/config.json");
+    assert_eq!(served(hub.serve().env("HF_ENDPOINT", &unwell.endpoint)), expected);
+    // This is the cache as plain transformers leaves it. Serving it would skip the model's modules.
+    fs::remove_file(hub.cache().join("snapshots").join(COMMIT).join("modules.json")).unwrap();
+    assert_refused(hub.serve().env("HF_HUB_OFFLINE", "1"), &["modules.json"]);
+
     let daemon = Daemon::spawn(&mut hub.serve());
     assert_eq!(daemon.status()["models"][0]["revision"], COMMIT);
     assert!(!daemon.log().contains("secret") && !daemon.status().to_string().contains("secret"));
@@ -108,6 +114,11 @@ fn a_download_that_cannot_be_made_says_why() {
     assert_refused(hub.serve().env("HF_HUB_OFFLINE", "1"), &["not in the cache", "HF_HUB_OFFLINE"]);
     assert_refused(hub.serve().env_remove("HF_TOKEN"), &["team/tiny", "HF_TOKEN"]);
     assert_refused(hub.serve().args(["--model", "team/tiyn"]), &["team/tiyn", "spelling"]);
+    assert_refused(&mut Hub::start(Path::new(TINY), "config.json").serve(), &["the download failed", "503"]);
+    let silent = TcpListener::bind("127.0.0.1:0").unwrap();
+    let variables =
+        [("HF_ENDPOINT", format!("http://{}", silent.local_addr().unwrap())), ("HF_HUB_DOWNLOAD_TIMEOUT", "1".into())];
+    assert_refused(Hub::start(Path::new(TINY), "").serve().envs(variables), &["sent nothing for 1 s"]);
     // A file of settings that failed to arrive must not pass for one that does not exist.
     assert_refused(&mut hub.serve(), &["cannot download sentence_bert_config.json"]);
     assert_refused(hub.serve().env("HF_HUB_OFFLINE", "1"), &["sentence_bert_config.json"]);

@@ -121,7 +121,7 @@ fn every_pool_obeys_the_affinity_mask() {
             .filter(|task| fs::read_to_string(task.as_ref().unwrap().path().join("comm")).unwrap().starts_with(name))
             .count()
     };
-    assert_eq!(threads(daemon.pid(), "batchd-http"), 2, "one for connections and one for large bodies");
+    assert!((2..=3).contains(&threads(daemon.pid(), "batchd-http")), "one for connections, and one for each lane");
     assert_eq!(threads(daemon.processor(), "batchd-compute"), 0, "the main thread computes");
     assert!(daemon.log().contains("threads=1"));
 }

@@ -81,6 +81,21 @@ fn a_known_id_joins_its_request_or_conflicts() {
 }
 
 #[test]
+fn a_request_runs_until_the_latest_of_its_callers_deadlines() {
+    let daemon = Daemon::tiny(&[]);
+    daemon.close_gate();
+    let request = |id, timeout_ms: Option<u64>| json!({"id": id, "input": "a", "timeout_ms": timeout_ms});
+    daemon.post("/v1/requests", json!([request("x", Some(300)), request("x", None)])).expect(202);
+    let late = daemon.post("/v1/infer", request("y", Some(400))).expect(504);
+    assert_eq!(
+        (&late["state"], daemon.state("y"), daemon.state("x")),
+        (&json!("failed"), json!("failed"), json!("queued"))
+    );
+    daemon.open_gate();
+    assert_eq!(daemon.get("/v1/requests/x?wait=1h").expect(200)["state"], "succeeded");
+}
+
+#[test]
 fn cancelled_and_expired_requests_never_run_unless_they_are_submitted_again() {
     let daemon = Daemon::tiny(&[]);
     daemon.close_gate();
@@ -276,6 +291,7 @@ fn amid_random_cancellations_each_result_is_taken_once_and_every_counter_returns
         let number: usize = result["id"].as_str().unwrap().parse().unwrap();
         assert!(vectors(&result["output"]).iter().all(|vector| *vector == expected[number % 3]));
     }
-    daemon.await_status("/queue", json!({"requests": 0, "items": 0, "tokens": 0, "pending_bytes": 0}));
+    daemon
+        .await_status("/queue", json!({"requests": 0, "items": 0, "tokens": 0, "pending_bytes": 0, "upload_bytes": 0}));
     assert_eq!(daemon.status()["results"], json!({"stored": 0, "bytes": 0}));
 }

@@ -2,8 +2,10 @@
 
 use std::{
     cell::Cell,
-    env, fs,
+    env, fs, io,
     path::{Path, PathBuf},
+    sync::mpsc,
+    time::Duration,
 };
 
 use anyhow::{Context, Result, anyhow};
@@ -36,13 +38,15 @@ impl HubModel {
         };
         let anchor = anchor.map_err(|error| match error {
             HFError::LocalEntryNotFound { .. } => anyhow!("{id} is not in the cache, and HF_HUB_OFFLINE is set"),
-            HFError::Request { .. } => {
-                anyhow!(error).context(format!("{id} is not in the cache, and the Hub cannot be reached"))
-            }
-            _ => anyhow!(error).context(format!(
+            HFError::AuthRequired { .. }
+            | HFError::Forbidden { .. }
+            | HFError::EntryNotFound { .. }
+            | HFError::RepoNotFound { .. }
+            | HFError::RevisionNotFound { .. } => anyhow!(error).context(format!(
                 "{id} is not a folder here, and the Hub gives no such model at revision {revision} \
                  (check the spelling; a private or gated model needs HF_TOKEN)"
             )),
+            _ => anyhow!(error).context(format!("{id} is not in the cache, and the download failed")),
         })?;
         let snapshot = anchor.parent().context("the cache has no snapshot folder")?.to_owned();
         Ok(Self { repository, snapshot, offline: offline.into() })
@@ -59,22 +63,33 @@ impl HubModel {
                 self.record_absence(name);
                 Ok(None)
             }
-            // Other tools fill the cache without noting which files do not exist. The weights are fetched last, so
-            // with them there the model is whole; without them, a missing file may be a setting that never arrived.
-            Err(HFError::LocalEntryNotFound { .. } | HFError::Request { .. })
-                if self.snapshot.join(WEIGHTS_FILE).exists() =>
-            {
+            Err(_) if self.is_whole() => {
                 self.offline.set(true);
                 Ok(None)
             }
-            Err(error) => Err(anyhow!(error).context(format!("cannot download {name}"))),
+            Err(error) => Err(anyhow!(error).context(format!(
+                "cannot download {name}, nor learn that the model has none (to serve what is cached as it is, give \
+                 the folder {})",
+                self.snapshot.display()
+            ))),
         }
+    }
+
+    /// Whether a file that is not cached can be taken not to exist. Some tools note no absences, but a download that
+    /// was cut short lacks the weights, and one by plain transformers knows nothing of modules.json.
+    fn is_whole(&self) -> bool {
+        let knows_modules = self.snapshot.join("modules.json").exists() || self.absence_marker("modules.json").exists();
+        knows_modules && self.snapshot.join(WEIGHTS_FILE).exists()
+    }
+
+    fn absence_marker(&self, name: &str) -> PathBuf {
+        self.snapshot.join("../../.no_exist").join(self.commit()).join(name)
     }
 
     /// Leaves the cache's marker for a file that does not exist, which the client omits behind some mirrors. Failing to
     /// costs only a question to the Hub at the next start.
     fn record_absence(&self, name: &str) {
-        let marker = self.snapshot.join("../../.no_exist").join(self.commit()).join(name);
+        let marker = self.absence_marker(name);
         let _ = fs::create_dir_all(marker.parent().unwrap_or(Path::new(""))).and_then(|()| fs::write(marker, ""));
     }
 }
@@ -85,13 +100,29 @@ fn fetch(
     name: &str,
     offline: bool,
 ) -> Result<PathBuf, HFError> {
-    let file = || repository.download_file().filename(name).revision(revision);
-    match file().local_files_only(true).send() {
+    match repository.download_file().filename(name).revision(revision).local_files_only(true).send() {
         Err(HFError::LocalEntryNotFound { .. }) if !offline => {
-            let bar = ProgressBar::hidden().with_message(format!("{} {name}", repository.repo_path()));
-            file().progress(Download(bar)).send()
+            download(repository.clone(), revision.into(), name.into())
         }
         cached => cached,
+    }
+}
+
+/// The client has no timeout, so it runs on a thread that can be left behind if the Hub falls silent.
+fn download(repository: HFRepositorySync<RepoTypeModel>, revision: String, name: String) -> Result<PathBuf, HFError> {
+    let seconds = env::var("HF_HUB_DOWNLOAD_TIMEOUT").ok().and_then(|seconds| seconds.parse().ok()).unwrap_or(30);
+    let bar = ProgressBar::hidden().with_message(format!("{} {name}", repository.repo_path()));
+    let (progress, (report, outcome)) = (Download(bar.clone()), mpsc::channel());
+    std::thread::spawn(move || {
+        report.send(repository.download_file().filename(name).revision(revision).progress(progress).send())
+    });
+    loop {
+        let before = bar.position();
+        match outcome.recv_timeout(Duration::from_secs(seconds)) {
+            Ok(outcome) => return outcome,
+            Err(_) if bar.position() != before => {}
+            Err(_) => return Err(io::Error::other(format!("the Hub sent nothing for {seconds} s")).into()),
+        }
     }
 }
 

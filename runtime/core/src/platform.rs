@@ -1,10 +1,17 @@
-//! Every call that only Linux has, with what other systems do without it.
+//! The process and its limits. Every call that only Linux has is here, with what other systems do without it.
 
 pub use system::*;
 
 /// The cores that the affinity mask and the cgroup's quota allow.
 pub fn usable_cores() -> usize {
     std::thread::available_parallelism().map_or(1, usize::from)
+}
+
+/// Each connection is a file, and the usual soft limit is 1,024. If the system refuses, that limit stays.
+pub fn raise_open_file_limit() {
+    use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
 }
 
 #[cfg(target_os = "linux")]

@@ -162,11 +162,15 @@ impl<I, O> Runtime<I, O> {
         Ticket { shared: self.shared.clone(), id, deadline, outcome }
     }
 
-    pub fn cancel(&self, id: JobId) {
-        self.shared.change(|state| state.scheduler.end(id, Error::cancelled()));
+    pub(crate) fn end(&self, id: JobId, error: Error) {
+        self.shared.change(|state| state.scheduler.end(id, error));
     }
 
-    pub fn is_queued(&self, id: JobId) -> bool {
+    pub(crate) fn extend_deadline(&self, id: JobId, deadline: Option<Instant>) {
+        self.shared.state.lock().scheduler.extend_deadline(id, deadline);
+    }
+
+    pub(crate) fn is_queued(&self, id: JobId) -> bool {
         self.shared.state.lock().scheduler.is_queued(id)
     }
 
@@ -237,14 +241,19 @@ impl<I, O> Ticket<I, O> {
     }
 
     pub async fn outcome(mut self) -> Outcome<O> {
-        by_deadline(self.deadline, &mut self.outcome).await?.unwrap_or_else(|_| Err(Error::stopping()))
+        loop {
+            match by_deadline(self.deadline, &mut self.outcome).await {
+                Some(outcome) => return outcome.unwrap_or_else(|_| Err(Error::stopping())),
+                None => self.deadline = self.shared.change(|state| state.scheduler.expire(self.id, Instant::now())),
+            }
+        }
     }
 }
 
-pub(crate) async fn by_deadline<T>(deadline: Option<Instant>, work: impl Future<Output = T>) -> Result<T, Error> {
+pub(crate) async fn by_deadline<T>(deadline: Option<Instant>, work: impl Future<Output = T>) -> Option<T> {
     match deadline {
-        Some(deadline) => tokio::time::timeout_at(deadline.into(), work).await.map_err(|_| Error::deadline_exceeded()),
-        None => Ok(work.await),
+        Some(deadline) => tokio::time::timeout_at(deadline.into(), work).await.ok(),
+        None => Some(work.await),
     }
 }
 

@@ -1,5 +1,6 @@
 //! The `batchd` executable: its commands, configuration and routes.
 
+mod budget;
 mod catalog;
 mod commands;
 mod config;

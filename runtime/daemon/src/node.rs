@@ -16,10 +16,11 @@ use batchd_models::Tokens;
 use parking_lot::Mutex;
 
 use crate::{
+    budget::Budget,
     catalog::Catalog,
     config::Config,
     cpu_device::{self, Paths},
-    prepare::{About, PendingBytes},
+    prepare::About,
 };
 
 pub type View = results::View<Vec<f32>, About>;
@@ -29,7 +30,10 @@ pub struct Node {
     pub paths: Paths,
     pub runtime: Arc<Runtime<Tokens, Vec<f32>>>,
     pub results: Arc<ResultMap<Tokens, Vec<f32>, About>>,
-    pub pending: PendingBytes,
+    /// For prepared requests whose callers are waiting.
+    pub pending: Budget,
+    /// For large bodies, until they are prepared.
+    pub uploads: Budget,
     pub meter: Mutex<Meter>,
     pub max_body_bytes: u64,
     pub started: Instant,
@@ -47,7 +51,8 @@ impl Node {
             paths,
             results: ResultMap::new(runtime.clone(), limits),
             runtime,
-            pending: PendingBytes::new(config.max_pending_bytes.0),
+            pending: Budget::new(config.max_pending_bytes.0),
+            uploads: Budget::new(config.max_pending_bytes.max(config.max_body_bytes).0),
             meter: Mutex::new(Meter::new()?),
             max_body_bytes: config.max_body_bytes.0,
             started: Instant::now(),

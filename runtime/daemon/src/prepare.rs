@@ -10,9 +10,13 @@ use std::{
 use batchd_core::{Code, Error, Item, Job, results::Submission};
 use batchd_models::{EmbeddingModel, Prompt, Tokens};
 use serde::Deserialize;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::sync::OwnedSemaphorePermit;
 
-use crate::{catalog::NamedModel, node::Node, routes::Texts};
+use crate::{
+    catalog::NamedModel,
+    node::Node,
+    routes::{MAX_ITEMS, Texts},
+};
 
 const MAX_NAME_BYTES: usize = 256;
 /// What an item takes in the queue and in a result, beside its tokens and its vector.
@@ -61,33 +65,6 @@ pub struct Prepared {
     pub reservation: OwnedSemaphorePermit,
 }
 
-/// The bound on requests whose callers are waiting.
-pub struct PendingBytes {
-    limit: u64,
-    free_kibibytes: Arc<Semaphore>,
-}
-
-impl PendingBytes {
-    pub fn new(limit: u64) -> Self {
-        let limit = limit.min(u64::from(u32::MAX) * 1024);
-        Self { limit, free_kibibytes: Arc::new(Semaphore::new(limit.div_ceil(1024) as usize)) }
-    }
-
-    pub fn used(&self) -> u64 {
-        (self.limit.div_ceil(1024) - self.free_kibibytes.available_permits() as u64) * 1024
-    }
-
-    /// `held` is what the same call has reserved already: waiting would not free that.
-    fn reserve(&self, bytes: u64, held: u64) -> Result<OwnedSemaphorePermit, Error> {
-        if held + bytes > self.limit {
-            let message = format!("this needs more than max_pending_bytes ({}); send less at a time", self.limit);
-            return Err(Error::new(Code::TooLarge, message));
-        }
-        let permits = self.free_kibibytes.clone().try_acquire_many_owned(bytes.div_ceil(1024) as u32);
-        permits.map_err(|_| Error::new(Code::Overloaded, "too much work is waiting; try again shortly"))
-    }
-}
-
 fn invalid(message: String) -> Error {
     Error::new(Code::InvalidRequest, message)
 }
@@ -99,6 +76,9 @@ impl Ask {
             if name.as_ref().is_some_and(|name| name.is_empty() || name.len() > MAX_NAME_BYTES) {
                 return Err(invalid(format!("`{field}` must have 1 to {MAX_NAME_BYTES} bytes")));
             }
+        }
+        if self.input.0.len() > MAX_ITEMS {
+            return Err(Error::new(Code::TooLarge, format!("a request holds at most {MAX_ITEMS} inputs")));
         }
         let named = node.catalog.find(self.model.as_deref())?;
         let model = &node.catalog.loaded[named.id].model;

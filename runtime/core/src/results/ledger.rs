@@ -19,7 +19,7 @@ pub struct Entry<O, M> {
     pub wanted: usize,
     digest: [u8; 32],
     keep: bool,
-    bytes: u64,
+    pub bytes: u64,
     output_bytes: u64,
     /// Its place in the order of finishing, and when that was.
     stored: Option<(u64, Instant)>,

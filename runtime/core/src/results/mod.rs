@@ -21,6 +21,9 @@ use crate::{Code, Error, Job, JobId, Outcome, Runtime, runtime::by_deadline};
 /// One drain stops after about this many bytes of results.
 const DRAIN_BYTES: u64 = 32 << 20;
 
+/// One call collects several results by ID only up to this, since its answer is built in memory.
+const COLLECT_BYTES: u64 = 256 << 20;
+
 #[derive(Debug, Clone, Copy)]
 pub struct Limits {
     /// Counted from when a request finishes.
@@ -142,8 +145,10 @@ impl<I: Send + 'static, O: Send + Sync + 'static, M: Send + Sync + 'static> Resu
             }
             let entry = ledger.entry(&id).expect("it was joined or entered under this same lock");
             entry.wanted += 1;
-            let own_deadline = deadline.filter(|_| !needs_run);
-            Interest { map: Some(self.clone()), request: entry.request.clone(), own_deadline }
+            if !needs_run {
+                self.runtime.extend_deadline(entry.request.job, deadline);
+            }
+            Interest { map: Some(self.clone()), request: entry.request.clone(), deadline }
         };
         Ok(submissions.into_iter().zip(runs).map(accept).collect())
     }
@@ -179,9 +184,9 @@ impl<I, O, M> ResultMap<I, O, M> {
         self.stored.notify_waiters();
     }
 
-    fn cancel(&self, ledger: &mut Ledger<O, M>, request: &Arc<Request<O, M>>) {
-        self.runtime.cancel(request.job);
-        self.finish(ledger, request, Err(Error::cancelled()));
+    fn end(&self, ledger: &mut Ledger<O, M>, request: &Arc<Request<O, M>>, error: Error) {
+        self.runtime.end(request.job, error.clone());
+        self.finish(ledger, request, Err(error));
     }
 
     fn view(&self, request: Arc<Request<O, M>>) -> View<O, M> {
@@ -209,12 +214,16 @@ impl<I, O, M> ResultMap<I, O, M> {
     }
 
     /// Waits until all of `ids` have finished, and shows each, in order. An unknown ID is `None`, and ends the wait.
-    pub async fn collect(self: &Arc<Self>, ids: &[impl AsRef<str>], fetch: Fetch) -> Vec<Option<View<O, M>>> {
+    pub async fn collect(
+        self: &Arc<Self>,
+        ids: &[impl AsRef<str>],
+        fetch: Fetch,
+    ) -> Result<Vec<Option<View<O, M>>>, Error> {
         let watch = |id: &_| {
             let mut ledger = self.ledger();
             let entry = ledger.entry(AsRef::as_ref(id))?;
             entry.wanted += 1;
-            Some(Interest { map: Some(self.clone()), request: entry.request.clone(), own_deadline: None })
+            Some(Interest { map: Some(self.clone()), request: entry.request.clone(), deadline: None })
         };
         let interests: Vec<_> = ids.iter().map(watch).collect();
         if interests.iter().all(Option::is_some) {
@@ -226,6 +235,11 @@ impl<I, O, M> ResultMap<I, O, M> {
             self.wait_at_most(fetch.wait, all_finished).await;
         }
         let mut ledger = self.ledger();
+        let bytes: u64 = ids.iter().filter_map(|id| Some(ledger.entry(id.as_ref())?.bytes)).sum();
+        if ids.len() > 1 && bytes > COLLECT_BYTES {
+            let message = format!("these requests hold {bytes} bytes; collect at most {COLLECT_BYTES} at a time");
+            return Err(Error::new(Code::TooLarge, message));
+        }
         let look = |interest: &Option<Interest<I, O, M>>| {
             let request = &interest.as_ref()?.request;
             match fetch.take {
@@ -240,7 +254,7 @@ impl<I, O, M> ResultMap<I, O, M> {
         }
         // Dropping the interests takes this lock again.
         drop(ledger);
-        views
+        Ok(views)
     }
 
     /// Up to `max` results that were stored after a cursor, oldest first. It waits only while there are none.
@@ -273,7 +287,7 @@ impl<I, O, M> ResultMap<I, O, M> {
         let request = ledger.entry(id)?.request.clone();
         match request.outcome() {
             Some(_) => ledger.remove(id),
-            None => self.cancel(&mut ledger, &request),
+            None => self.end(&mut ledger, &request, Error::cancelled()),
         }
         Some((self.view(request).state, ledger.entry(id).is_none()))
     }
@@ -282,7 +296,7 @@ impl<I, O, M> ResultMap<I, O, M> {
     pub fn cancel_group(&self, group: &Arc<str>) -> usize {
         let mut ledger = self.ledger();
         let open = ledger.open_in_group(group);
-        open.iter().for_each(|request| self.cancel(&mut ledger, request));
+        open.iter().for_each(|request| self.end(&mut ledger, request, Error::cancelled()));
         open.len()
     }
 
@@ -297,14 +311,18 @@ impl<I, O, M> ResultMap<I, O, M> {
 pub struct Interest<I, O, M> {
     map: Option<Arc<ResultMap<I, O, M>>>,
     request: Arc<Request<O, M>>,
-    /// A caller that joined a run waits by its own deadline.
-    own_deadline: Option<Instant>,
+    /// This caller's. The request runs until the latest of its callers' deadlines.
+    deadline: Option<Instant>,
 }
 
 impl<I, O, M> Interest<I, O, M> {
     pub async fn finished(self) -> Result<View<O, M>, Error> {
-        let state = State::after(by_deadline(self.own_deadline, self.request.outcome.wait()).await?);
-        Ok(View { request: self.request.clone(), state })
+        let request = self.request.clone();
+        by_deadline(self.deadline, request.outcome.wait()).await;
+        // If this caller was the last, and is late, leaving is what ends the request.
+        drop(self);
+        let state = State::after(request.outcome().ok_or_else(Error::deadline_exceeded)?);
+        Ok(View { request, state })
     }
 
     /// Lets the request run on with nobody waiting for it.
@@ -323,7 +341,12 @@ impl<I, O, M> Drop for Interest<I, O, M> {
         if let Some(entry) = ledger.entry_of(&self.request) {
             entry.wanted -= 1;
             if entry.wanted == 0 {
-                map.cancel(&mut ledger, &self.request);
+                let is_late = self.deadline.is_some_and(|deadline| deadline <= Instant::now());
+                map.end(
+                    &mut ledger,
+                    &self.request,
+                    if is_late { Error::deadline_exceeded() } else { Error::cancelled() },
+                );
             }
         }
     }

@@ -147,6 +147,23 @@ impl<I, O, T> Scheduler<I, O, T> {
         }
     }
 
+    /// Moves an open job's deadline to `deadline`, if that is later. `None` is the latest.
+    pub fn extend_deadline(&mut self, id: JobId, deadline: Option<Instant>) {
+        if let Some(job) = self.jobs.get_mut(&id) {
+            job.deadline = job.deadline.zip(deadline).map(|(old, new)| old.max(new));
+        }
+    }
+
+    /// Ends a job whose deadline has passed. Otherwise it returns the deadline, if the job is open and has one.
+    pub fn expire(&mut self, id: JobId, now: Instant) -> Option<Instant> {
+        let deadline = self.jobs.get(&id)?.deadline?;
+        if deadline > now {
+            return Some(deadline);
+        }
+        self.end(id, Error::deadline_exceeded());
+        None
+    }
+
     /// Ends the jobs of every model that no processor serves now.
     pub fn end_unserved(&mut self, error: &Error) {
         let unserved = self.jobs.iter().filter(|(_, job)| !self.is_served(job.model)).map(|(&id, _)| id);

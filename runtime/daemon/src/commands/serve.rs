@@ -24,10 +24,10 @@ const GRACE: Duration = Duration::from_secs(25);
 pub fn run(config: Config) -> Result<()> {
     platform::allow_huge_pages(false);
     logging::start(config.log_format, config.log_level);
-    let cores = platform::usable_cores();
+    platform::raise_open_file_limit();
     let runtime = tokio::runtime::Builder::new_multi_thread()
-        .worker_threads(cores)
-        .max_blocking_threads(cores)
+        .worker_threads(platform::usable_cores())
+        .max_blocking_threads(routes::pool_threads())
         .thread_name("batchd-http")
         .enable_all()
         .build()?;

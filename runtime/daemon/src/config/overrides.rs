@@ -1,7 +1,7 @@
 //! The flags and variables, kept unparsed until there is a file's configuration to lay them over.
 
 use clap::{
-    ArgMatches, Args, Command, Error, FromArgMatches,
+    Arg, ArgMatches, Args, Command, Error, FromArgMatches,
     error::{ContextKind, ContextValue},
 };
 
@@ -34,7 +34,11 @@ impl Args for Overrides {
     /// In the form for updates, no flag is required and none has a default.
     fn augment_args(command: Command) -> Command {
         let about = command.get_about().cloned().unwrap_or_default();
-        Config::augment_args_for_update(command).about(about)
+        // Deployment templates leave a variable empty to mean that it is not set.
+        let is_empty = |name| std::env::var_os(name).is_some_and(|value| value.is_empty());
+        let ignore_empty =
+            |arg: Arg| if arg.get_env().map(ToOwned::to_owned).is_some_and(is_empty) { arg.env(None) } else { arg };
+        Config::augment_args_for_update(command).about(about).mut_args(ignore_empty)
     }
 
     fn augment_args_for_update(command: Command) -> Command {

@@ -9,13 +9,14 @@ use super::{
     body, by_size,
     error::failure,
 };
-use crate::prepare::{Ask, Prepared};
+use crate::{
+    node::Node,
+    prepare::{Ask, Prepared},
+};
 
 pub async fn infer(Ready(node): Ready, body: Body) -> Result<Response, Refusal> {
-    let for_body = node.clone();
-    let prepare = move |text: &str, received| body::parse_object::<Ask>(text)?.prepare(&for_body, received, 0);
-    let Prepared { submission, reservation: _reservation } =
-        body::with_text(body, node.max_body_bytes, prepare).await?;
+    let prepare = |node: &Node, text: &str, received| body::parse_object::<Ask>(text)?.prepare(node, received, 0);
+    let Prepared { submission, reservation: _reservation } = body::with_text(body, node.clone(), prepare).await?;
 
     // With no ID or group of the caller's, nobody else can ask for it, so the result map need not know it.
     if !submission.keep && submission.group.is_none() {

@@ -5,6 +5,7 @@ mod body;
 mod error;
 mod infer;
 mod openai;
+mod pool;
 mod requests;
 mod results;
 mod status;
@@ -20,8 +21,11 @@ use axum::{
 };
 use batchd_core::{Code, Error};
 
-use self::error::Refusal;
-pub use self::texts::Texts;
+use self::{error::Refusal, pool::by_size};
+pub use self::{
+    pool::threads as pool_threads,
+    texts::{MAX_ITEMS, Texts},
+};
 use crate::node::Node;
 
 /// Holds the node once its models are loaded.
@@ -31,6 +35,7 @@ pub fn router(gate: Gate) -> Router {
     Router::new()
         .route("/v1/embeddings", post(openai::embeddings))
         .route("/v1/models", get(openai::models))
+        .route("/v1/models/{*name}", get(openai::model))
         .route("/v1/infer", post(infer::infer))
         .route("/v1/requests", post(requests::submit).delete(requests::cancel_group))
         .route("/v1/requests/{*id}", get(requests::look).delete(requests::delete))
@@ -59,14 +64,4 @@ impl FromRequestParts<Gate> for Ready {
     async fn from_request_parts(_: &mut Parts, gate: &Gate) -> Result<Self, Refusal> {
         Ok(Self(gate.get().ok_or_else(|| Error::new(Code::Unavailable, "batchd is loading its models"))?.clone()))
     }
-}
-
-/// Runs `work` here if it handles few `bytes`, and otherwise on the pool, where it holds up no other connection.
-async fn by_size<T: Send + 'static>(bytes: usize, work: impl FnOnce() -> T + Send + 'static) -> T {
-    // About a millisecond of tokenising.
-    const INLINE_BYTES: usize = 24 * 1024;
-    if bytes <= INLINE_BYTES {
-        return work();
-    }
-    tokio::task::spawn_blocking(work).await.unwrap_or_else(|error| std::panic::resume_unwind(error.into_panic()))
 }

@@ -4,19 +4,23 @@ use std::{borrow::Cow, num::NonZeroUsize, time::SystemTime};
 
 use axum::{
     body::Body,
+    extract::{Path, rejection::PathRejection},
     response::{IntoResponse, Response},
 };
 use base64::{Engine, engine::general_purpose::STANDARD};
 use batchd_core::results::Submission;
 use serde::{Deserialize, Serialize};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::{
     Ready, Refusal, Texts,
     answer::{Receipt, json},
     body, by_size,
 };
-use crate::prepare::{Ask, Prepared};
+use crate::{
+    node::Node,
+    prepare::{Ask, Prepared},
+};
 
 /// Unknown fields are ignored, since clients add their own.
 #[derive(Deserialize)]
@@ -81,8 +85,7 @@ struct Usage {
 const _: () = assert!(cfg!(target_endian = "little"), "base64 vectors are the bytes of little-endian f32");
 
 pub async fn embeddings(Ready(node): Ready, body: Body) -> Result<Response, Refusal> {
-    let for_body = node.clone();
-    let prepare = move |text: &str, received| {
+    let prepare = |node: &Node, text: &str, received| {
         let Request { model, input, encoding_format, dimensions, truncate, prompt_name, normalize, timeout_ms } =
             body::parse_object(text)?;
         let ask = Ask {
@@ -97,10 +100,10 @@ pub async fn embeddings(Ready(node): Ready, body: Body) -> Result<Response, Refu
             group: None,
             partial: None,
         };
-        Ok((ask.prepare(&for_body, received, 0)?, encoding_format.unwrap_or(Format::Float)))
+        Ok((ask.prepare(node, received, 0)?, encoding_format.unwrap_or(Format::Float)))
     };
     let (Prepared { submission, reservation: _reservation }, format) =
-        body::with_text(body, node.max_body_bytes, prepare).await?;
+        body::with_text(body, node.clone(), prepare).await?;
     let Submission { id, job, about, output_bytes, .. } = submission;
     let served = node.runtime.submit(job).outcome().await?;
 
@@ -123,8 +126,16 @@ pub async fn embeddings(Ready(node): Ready, body: Body) -> Result<Response, Refu
     Ok(by_size(effort, respond).await)
 }
 
+fn describe(node: &Node, name: &str) -> Value {
+    let created = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().saturating_sub(node.started.elapsed());
+    json!({"id": name, "object": "model", "created": created.as_secs(), "owned_by": "batchd"})
+}
+
 pub async fn models(Ready(node): Ready) -> Response {
-    let created = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().saturating_sub(node.started.elapsed()).as_secs();
-    let model = |name| json!({"id": name, "object": "model", "created": created, "owned_by": "batchd"});
-    json(&json!({"object": "list", "data": node.catalog.names.keys().map(model).collect::<Vec<_>>()}))
+    let models: Vec<_> = node.catalog.names.keys().map(|name| describe(&node, name)).collect();
+    json(&json!({"object": "list", "data": models}))
+}
+
+pub async fn model(Ready(node): Ready, name: Result<Path<String>, PathRejection>) -> Result<Response, Refusal> {
+    Ok(json(&describe(&node, &node.catalog.find(Some(&name?.0))?.name)))
 }

@@ -57,19 +57,18 @@ fn prepare_array(node: &Node, text: &str, received: Instant) -> Result<Vec<Prepa
 }
 
 pub async fn submit(Ready(node): Ready, body: Body) -> Result<Response, Refusal> {
-    let limit = node.max_body_bytes;
-    let accept = move |text: &str, received| {
+    let accept = |node: &Node, text: &str, received| {
         let is_array = text.trim_start().starts_with('[');
         let prepared = match is_array {
-            true => prepare_array(&node, text, received)?,
-            false => vec![body::parse_object::<Ask>(text)?.prepare(&node, received, 0)?],
+            true => prepare_array(node, text, received)?,
+            false => vec![body::parse_object::<Ask>(text)?.prepare(node, received, 0)?],
         };
         let submissions = prepared.into_iter().map(|prepared| Submission { keep: true, ..prepared.submission });
         let views = node.results.submit(submissions.collect())?.into_iter().map(|interest| interest.detach());
         let receipts: Vec<_> = views.map(|view| json!({"id": view.request.id, "state": view.state})).collect();
         Ok(if is_array { json(&receipts) } else { json(&receipts[0]) })
     };
-    Ok((StatusCode::ACCEPTED, body::with_text(body, limit, accept).await?).into_response())
+    Ok((StatusCode::ACCEPTED, body::with_text(body, node, accept).await?).into_response())
 }
 
 #[derive(Deserialize)]
@@ -85,7 +84,7 @@ pub async fn look(
     query: Result<Query<Wait>, QueryRejection>,
 ) -> Result<Response, Refusal> {
     let fetch = Fetch { wait: query?.wait, take: false };
-    let view = node.results.collect(&[id?.0], fetch).await.remove(0).ok_or_else(unknown_request)?;
+    let view = node.results.collect(&[id?.0], fetch).await?.remove(0).ok_or_else(unknown_request)?;
     Ok(by_size(output_bytes(view.outcome()), move || json(&Answer::of(&node, &view))).await)
 }
 

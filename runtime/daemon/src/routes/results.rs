@@ -45,7 +45,7 @@ enum Entry<'a> {
 
 pub async fn fetch(Ready(node): Ready, body: Body) -> Result<Response, Refusal> {
     let Wanted { ids, group, after, max, wait, take } =
-        body::with_text(body, node.max_body_bytes, |text, _| body::parse_object(text)).await?;
+        body::with_text(body, node.clone(), |_, text, _| body::parse_object(text)).await?;
     let fetch = Fetch { wait: wait.unwrap_or_default(), take: take == Some(true) };
     match ids {
         Some(_) if group.is_some() || after.is_some() => {
@@ -57,7 +57,7 @@ pub async fn fetch(Ready(node): Ready, body: Body) -> Result<Response, Refusal> 
             if let Some(index) = first_repeat(&ids) {
                 return Err(Refusal::new(Code::InvalidRequest, format!("ids[{index}] repeats an earlier ID")));
             }
-            let views = node.results.collect(&ids, fetch).await;
+            let views = node.results.collect(&ids, fetch).await?;
             Ok(respond(node, views.into_iter().zip(ids).map(|(view, id)| view.ok_or(id)).collect(), None).await)
         }
         None => {

@@ -56,6 +56,7 @@ pub async fn status(Ready(node): Ready) -> Response {
             "items": status.models.iter().map(|model| model.waiting_items).sum::<usize>(),
             "tokens": status.models.iter().map(|model| model.waiting_cost).sum::<u64>(),
             "pending_bytes": node.pending.used(),
+            "upload_bytes": node.uploads.used(),
         },
         "results": {"stored": stored_results, "bytes": result_bytes},
     }))

@@ -7,7 +7,7 @@ use serde::{
     de::{Error, SeqAccess, Visitor},
 };
 
-const MAX_ITEMS: usize = 16_384;
+pub const MAX_ITEMS: usize = 16_384;
 const TOKEN_IDS: &str = "token IDs are not accepted, since another tokenizer's IDs mean something else to this model; \
                          send text (in LangChain, set check_embedding_ctx_length=False)";
 
@@ -36,10 +36,10 @@ impl<'de> Visitor<'de> for TextsVisitor {
     fn visit_seq<A: SeqAccess<'de>>(self, mut list: A) -> Result<Texts, A::Error> {
         let mut texts = Vec::new();
         while let Some(Text(text)) = list.next_element()? {
-            if texts.len() == MAX_ITEMS {
-                return Err(Error::custom(format!("a request holds at most {MAX_ITEMS} inputs")));
+            // One too many is enough for a refusal, and the rest would only take memory.
+            if texts.len() <= MAX_ITEMS {
+                texts.push(text);
             }
-            texts.push(text);
         }
         if texts.is_empty() {
             Err(Error::custom("the list is empty; send at least one input"))
