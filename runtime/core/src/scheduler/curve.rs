@@ -9,7 +9,7 @@ const PROBE_EVERY: u64 = 16;
 // A busy or throttled machine slows every size alike. So each batch corrects the level of the whole curve, and its
 // shape is corrected only by how a batch compares with the one just before it.
 const DRIFT_GAIN: f64 = 0.2;
-const SHAPE_GAIN: f64 = 0.04;
+const SHAPE_GAIN: f64 = 0.025;
 /// Past this typical relative error, predictions say nothing.
 const ERRATIC: f64 = 0.5;
 
@@ -148,7 +148,7 @@ impl Curve {
         let surprise = slowness(batch).min(3.0) - 1.0;
         // Far below the first point, a prediction is too much of a guess to compare with.
         if let Some((before, _)) = before.filter(|(before, _)| 2 * cost.min(before.cost) > self.points[0].cost) {
-            let step = SHAPE_GAIN * (slowness(batch) / slowness(before)).ln().clamp(-0.5, 0.5);
+            let step = SHAPE_GAIN * (slowness(batch) / slowness(before)).ln().clamp(-0.3, 0.3);
             for (cost, step) in [(batch.cost, step), (before.cost, -step)] {
                 for (index, weight) in self.neighbours(cost) {
                     self.points[index].seconds *= (step * weight).exp();
