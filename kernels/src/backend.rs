@@ -7,7 +7,7 @@ use candle_core::{Device, Result};
 use crate::{Cpu, cpu::crew};
 
 /// Enough rows to pay for streaming the weights, and few enough that a group's activations stay near its core.
-const GROUP_TOKENS: usize = 384;
+const GROUP_TOKENS: usize = 256;
 
 #[derive(Debug, Clone)]
 pub enum Backend {
