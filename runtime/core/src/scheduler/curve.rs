@@ -9,6 +9,7 @@ const PROBE_EVERY: u64 = 16;
 // A busy or throttled machine slows every size alike. So each batch corrects the level of the whole curve, and its
 // shape is corrected only by how a batch compares with the one just before it.
 const DRIFT_GAIN: f64 = 0.2;
+/// At a typical error of 10%. A quieter machine is believed sooner, up to ten times.
 const SHAPE_GAIN: f64 = 0.025;
 /// Past this typical relative error, predictions say nothing.
 const ERRATIC: f64 = 0.5;
@@ -112,8 +113,9 @@ impl Curve {
         (self.chosen_cost() == last.cost && last.cost < self.max_cost).then(|| self.max_cost.min(2 * last.cost))
     }
 
-    /// The cost to fill the next batch to: the chosen one, or now and then another, to measure it.
-    pub fn next_cost(&self) -> u64 {
+    /// The cost to fill the next batch to: the chosen one, or now and then another, to measure it. A larger one
+    /// is not tried while there is `hurry`.
+    pub fn next_cost(&self, hurry: bool) -> u64 {
         let Some(knee) = self.knee() else { return 1 };
         if self.is_erratic() {
             return self.max_cost;
@@ -122,7 +124,7 @@ impl Curve {
         self.untried_cost().unwrap_or(match self.batches % (2 * PROBE_EVERY) {
             // Half as much again says enough, and delays the requests behind it less than the next size would. Large
             // items overshoot the chosen cost, so it is measured from the batches that really run.
-            PROBE_EVERY => {
+            PROBE_EVERY if !hurry => {
                 let usual = self.latest.map_or(chosen, |(batch, _)| batch.cost.clamp(chosen, 2 * chosen));
                 (3 * usual).div_ceil(2).min(self.max_cost)
             }
@@ -148,7 +150,8 @@ impl Curve {
         let surprise = slowness(batch).min(3.0) - 1.0;
         // Far below the first point, a prediction is too much of a guess to compare with.
         if let Some((before, _)) = before.filter(|(before, _)| 2 * cost.min(before.cost) > self.points[0].cost) {
-            let step = SHAPE_GAIN * (slowness(batch) / slowness(before)).ln().clamp(-0.3, 0.3);
+            let noise = if self.batches < PROBE_EVERY { 0.1 } else { self.typical_error.clamp(0.01, 0.1) };
+            let step = SHAPE_GAIN * (0.1 / noise) * (slowness(batch) / slowness(before)).ln().clamp(-0.3, 0.3);
             for (cost, step) in [(batch.cost, step), (before.cost, -step)] {
                 for (index, weight) in self.neighbours(cost) {
                     self.points[index].seconds *= (step * weight).exp();

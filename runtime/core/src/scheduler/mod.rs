@@ -23,6 +23,8 @@ use crate::{Code, Error, Finished, Job, JobId, ModelId, Outcome, ProcessorId, Se
 
 /// An item fails once this many processors have died while running it alone.
 const MOST_CRASHES: u8 = 3;
+/// A caller who sent one short request past bulk work is likely to send the next within this many batches.
+const HURRIED_BATCHES: u8 = 4;
 /// When a processor that left work to others looks again, in case they have stalled.
 const LOOK_AGAIN: Duration = Duration::from_millis(5);
 
@@ -232,7 +234,9 @@ impl<I, O, T> Scheduler<I, O, T> {
         let (Some(profile), Some(taker)) = (&lane.profiles[model], lane.contender(model, now)) else { return batch };
         let others = self.lanes.iter().enumerate().filter(|&(other, _)| other != processor);
         let others: Vec<_> = others.filter_map(|(_, lane)| lane.contender(model, now)).collect();
-        let (allowance, full) = (Allowance::new(queue.cost(), taker, &others), profile.curve.next_cost());
+        let (allowance, full) =
+            (Allowance::new(queue.cost(), taker, &others), profile.curve.next_cost(queue.hurried_batches > 0));
+        queue.hurried_batches = queue.hurried_batches.saturating_sub(1);
 
         let mut shortest_class = usize::MAX;
         while batch.slots.len() < profile.max_items {
@@ -245,7 +249,10 @@ impl<I, O, T> Scheduler<I, O, T> {
             }
             // Bulk work that joins a short job delays it, so it finds the batch full at half the size.
             shortest_class = shortest_class.min(class);
-            let filled = if class > shortest_class + 1 { 2 * batch.cost } else { batch.cost };
+            let mut filled = batch.cost;
+            if class > shortest_class + 1 {
+                (filled, queue.hurried_batches) = (2 * filled, HURRIED_BATCHES);
+            }
             // Stopping at the nearest to `full` also leaves an item of several batches' worth to run alone.
             let fits = batch.slots.is_empty() || (!slot.suspect && 2 * filled + slot.cost <= 2 * full);
             if !fits || !allowance.admits(batch.cost, slot.cost) {

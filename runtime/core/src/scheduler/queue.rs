@@ -31,11 +31,13 @@ pub struct ModelQueue<I> {
     turns: FairShares,
     items: usize,
     cost: u64,
+    /// For how many more batches a short job is expected, because one has just passed bulk work.
+    pub hurried_batches: u8,
 }
 
 impl<I> ModelQueue<I> {
     pub fn new() -> Self {
-        Self { classes: Default::default(), turns: FairShares::new(CLASSES), items: 0, cost: 0 }
+        Self { classes: Default::default(), turns: FairShares::new(CLASSES), items: 0, cost: 0, hurried_batches: 0 }
     }
 
     pub fn items(&self) -> usize {

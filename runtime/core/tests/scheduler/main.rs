@@ -203,6 +203,19 @@ mod fairness {
     }
 
     #[test]
+    fn a_steady_caller_of_short_requests_never_waits_behind_a_larger_batch_than_usual() {
+        let mut sim = Sim::new([Device::cpu()]);
+        sim.submit(&[16; 50_000]);
+        for _ in 0..200 {
+            let (sent, short) = (sim.elapsed(), sim.submit(&[16]));
+            sim.run_until_ended(short);
+            // One batch of 256 takes 8 ms, and its own, of half that, 4.1.
+            assert!(sim.elapsed() - sent < ms(12.5), "{:?}", sim.elapsed() - sent);
+            sim.run_for(ms(0.1));
+        }
+    }
+
+    #[test]
     fn equal_requests_are_served_in_order_and_not_interleaved() {
         let mut sim = Sim::new([Device::cpu()]);
         (0..20).for_each(|_| _ = sim.submit(&[150; 16]));
