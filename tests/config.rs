@@ -64,7 +64,7 @@ fn an_unknown_key_or_a_bad_value_is_refused_with_its_place_and_what_was_expected
         ("\nlisen = 'a:1'", "line 2, column 1", "`listen`"),
         ("listen = 8080", "line 1, column 10", "expected a string"),
         ("listen = 'http://localhost:80'", "line 1", "127.0.0.1:8080"),
-        ("precision = 'fp16'", "line 1", "`auto` or `f32`"),
+        ("precision = 'fp16'", "line 1", "`auto`, `f32`, `int8`"),
         ("result_ttl = 60", "line 1", "duration"),
         ("max_body_bytes = 'big'", "line 1", "big"),
         ("cpu_threads = 0", "line 1", "nonzero"),
@@ -88,7 +88,7 @@ fn an_unknown_key_or_a_bad_value_is_refused_with_its_place_and_what_was_expected
     ] {
         assert_refused(&mut check(&folder, content), &["batchd.toml", place, expected]);
     }
-    assert_refused(check(&folder, "").env("BATCHD_PRECISION", "fp16"), &["BATCHD_PRECISION", "`auto` or `f32`"]);
+    assert_refused(check(&folder, "").env("BATCHD_PRECISION", "fp16"), &["BATCHD_PRECISION", "`auto`, `f32`, `int8`"]);
     assert_refused(check(&folder, "").args(["--device", "gpu"]), &["--device", "`cuda:N`"]);
     assert_refused(batchd().args(["check", "absent.toml"]), &["absent.toml", "No such file"]);
 }

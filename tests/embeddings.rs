@@ -31,6 +31,29 @@ fn published_models_match_the_library() {
     assert_eq!(status["processors"][0]["models"][MINILM]["rejected_paths"], json!([]));
 }
 
+#[test]
+fn int8_keeps_its_promise_and_the_status_says_which_layers_it_left() {
+    let references = fixture("published.json");
+    let cases: Vec<_> = references.iter().map(|(name, case)| (name, case, name.clone())).collect();
+    // A cosine of 0.999.
+    let status = assert_cases(&cases, &["--precision", "int8"], 0.044).status();
+    let served = &status["processors"][0]["models"][MINILM];
+    let (path, note) = (served["path"].as_str().unwrap(), served["rejected_paths"][0].as_str().unwrap());
+    match path.split_once("-vnni ") {
+        Some((_, format)) => {
+            assert!(format == "int8+int16" && note.contains("of 24 linear layers stay at 16 bits"), "{served}")
+        }
+        None => assert!(note.contains("VNNI"), "{served}"),
+    }
+
+    let daemon = Daemon::tiny(&["--precision", "int8", "--cpu-instructions", "portable"]);
+    let served = daemon.status()["processors"][0]["models"][TINY].take();
+    assert!(
+        served["path"] == "portable f32" && served["rejected_paths"][0].as_str().unwrap().contains("VNNI"),
+        "{served}"
+    );
+}
+
 /// Compares each text alone on one thread with the same text among others on three.
 fn assert_same_bits(model: &str, flags: &[&str], longest: usize) {
     let rng = &mut fastrand::Rng::with_seed(1);
@@ -49,6 +72,7 @@ fn assert_same_bits(model: &str, flags: &[&str], longest: usize) {
 #[test]
 fn a_text_gives_the_same_bits_alone_and_in_any_batch_on_any_number_of_threads() {
     assert_same_bits(MINILM, &[], 250);
+    assert_same_bits(MINILM, &["--precision", "int8"], 250);
     assert_same_bits(MINILM, &["--precision", "f32"], 250);
     let references = fixture("tiny.json");
     for set in InstructionSet::available() {

@@ -26,7 +26,7 @@ pub use attention::{Attention, Pattern};
 pub use backend::Backend;
 pub use batch::{Batch, Tokens};
 pub use convolution::{Convolution, MaxPool, Window};
-pub use cpu::{Cpu, InstructionSet, Products};
+pub use cpu::{Cpu, InstructionSet, PackedLinear, Products};
 pub use embedding::Embedding;
 pub use gate::Gate;
 pub use linear::{Activation, Linear};

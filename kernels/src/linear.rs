@@ -31,7 +31,7 @@ enum Form {
         weights: Vec<PlainMatrix>,
         bias: Tensor,
     },
-    Cpu(cpu::PackedLinear),
+    Cpu(Box<cpu::PackedLinear>),
     #[cfg(feature = "cuda")]
     Cuda(crate::cuda::FusedLinear),
 }
@@ -50,7 +50,7 @@ impl Linear {
         }
         let weights: Vec<_> = parts.iter().map(|(weight, _)| weight).collect();
         let form = match backend {
-            Backend::Cpu(cpu) => Form::Cpu(cpu::PackedLinear::new(*cpu, &weights, biases)?),
+            Backend::Cpu(cpu) => Form::Cpu(cpu::PackedLinear::new(*cpu, &weights, biases)?.into()),
             #[cfg(feature = "cuda")]
             Backend::Cuda(cuda) => Form::Cuda(crate::cuda::FusedLinear::new(cuda, &weights, biases, activation)?),
             _ => Form::Plain {
@@ -67,6 +67,10 @@ impl Linear {
 
     pub(crate) fn packed(&self) -> Option<(&cpu::PackedLinear, Activation)> {
         if let Form::Cpu(packed) = &self.form { Some((packed, self.activation)) } else { None }
+    }
+
+    pub fn packed_mut(&mut self) -> Option<&mut cpu::PackedLinear> {
+        if let Form::Cpu(packed) = &mut self.form { Some(packed) } else { None }
     }
 
     pub fn forward_onto(&self, x: &Tensor, residual: Option<&Tensor>) -> Result<Tensor> {

@@ -38,6 +38,73 @@ fn linear_matches_at_the_edges_of_tiles_panels_and_blocks() {
 }
 
 #[test]
+fn crossing_changes_no_bit_even_where_sums_wrap_or_values_are_at_their_limits() {
+    let mut rng = Rng::with_seed(8);
+    for (inputs, outputs) in [(95, 5), (96, 48), (97, 49), (384, 96), (1000, 33)] {
+        let mut rows = |count| {
+            let spiky = random(&mut rng, &[count, inputs], 1.0);
+            let spiky = (spiky.abs().unwrap().powf(60.0).unwrap() * spiky).unwrap();
+            Tensor::cat(
+                &[
+                    spiky,
+                    random(&mut rng, &[count, inputs], 1.0),
+                    Tensor::ones((count, inputs), candle_core::DType::F32, &Device::Cpu).unwrap(),
+                ],
+                0,
+            )
+            .unwrap()
+        };
+        let (weights, x) = (rows(outputs), rows(5));
+        let x = Tensor::cat(&[&x, &weights, &weights.roll(32, 1).unwrap(), &weights.roll(-32, 1).unwrap()], 0).unwrap();
+        for set in InstructionSet::available() {
+            let [plain, crossed] = [false, true].map(|crosses| {
+                let backend = Backend::Cpu(Cpu::new(set, Products::Int16).unwrap().crossing(crosses));
+                values(
+                    &Linear::new(&backend, &[(weight(weights.clone()), None)], Activation::Identity)
+                        .unwrap()
+                        .forward(&x)
+                        .unwrap(),
+                )
+            });
+            assert!(plain == crossed, "{set} {inputs}x{outputs}");
+        }
+    }
+}
+
+#[test]
+fn eight_bits_stay_near_despite_outliers_and_offsets_and_can_be_undone() {
+    let mut rng = Rng::with_seed(9);
+    for (inputs, outputs) in [(20, 7), (128, 64), (130, 65), (1536, 48)] {
+        let parts = [(
+            weight(random(&mut rng, &[outputs, inputs], (inputs as f32).powf(-0.5))),
+            Some(weight(random(&mut rng, &[outputs], 1.0))),
+        )];
+        let offsets =
+            Tensor::from_iter((0..inputs).map(|channel| if channel == 3 { 200f32 } else { 5.0 }), &Device::Cpu)
+                .unwrap();
+        let [seen, x] = [50, 13].map(|rows| random(&mut rng, &[rows, inputs], 1.0).broadcast_add(&offsets).unwrap());
+        let spoilt =
+            Tensor::from_iter((0..inputs).map(|channel| if channel == 9 { f32::NAN } else { 1.0 }), &Device::Cpu)
+                .unwrap();
+        for set in InstructionSet::available() {
+            let mut linear =
+                Linear::new(&Backend::Cpu(Cpu::new(set, Products::Int16).unwrap()), &parts, Activation::Identity)
+                    .unwrap();
+            let wide = linear.forward(&x).unwrap();
+            linear.packed_mut().unwrap().watch_inputs();
+            linear.forward(&seen).unwrap();
+            linear.packed_mut().unwrap().make_int8();
+            let narrow = linear.forward(&x).unwrap();
+            let error = values(&(&narrow - &wide).unwrap().abs().unwrap()).into_iter().fold(0.0, f32::max);
+            assert!(1e-4 < error && error < 0.02, "{set} {inputs}x{outputs}: {error}");
+            assert!(values(&linear.forward(&spoilt.unsqueeze(0).unwrap()).unwrap()).iter().all(|value| value.is_nan()));
+            linear.packed_mut().unwrap().use_int8(false);
+            assert_eq!(values(&linear.forward(&x).unwrap()), values(&wide));
+        }
+    }
+}
+
+#[test]
 fn activations_match_closely_enough_to_tell_exact_gelu_from_its_tanh_form() {
     use Activation::*;
     let x = (Tensor::arange(-3000f32, 3000.0, &Device::Cpu).unwrap() / 100.0).unwrap().unsqueeze(1).unwrap();

@@ -7,7 +7,13 @@ use batchd_kernels::Backend;
 use bytesize::ByteSize;
 use serde::{Deserialize, Serialize};
 
-use crate::{Network, NetworkSpec, family::Family, head::StepSpec, network::Architecture};
+use crate::{
+    Network, NetworkSpec,
+    family::Family,
+    head::StepSpec,
+    int8::{self, Narrowed},
+    network::Architecture,
+};
 
 /// The distance to the reference, over the reference's length. It means a cosine of 0.99995, which leaves texts that
 /// were not sampled some room above 0.9999, and unlike a cosine it also notices a wrong length.
@@ -24,6 +30,8 @@ pub enum Precision {
     #[default]
     Auto,
     F32,
+    /// 8 bits in the layers that bear it, on a CPU. Otherwise as `Auto`.
+    Int8,
 }
 
 impl fmt::Display for Precision {
@@ -34,6 +42,8 @@ impl fmt::Display for Precision {
 
 pub struct CheckedNetwork {
     pub network: Network,
+    /// The instruction set and the number format.
+    pub path: String,
     /// Why each faster path was passed over.
     pub rejected: Vec<String>,
 }
@@ -63,12 +73,29 @@ impl CheckedNetwork {
                     rejected.extend(
                         network.runner().graphs().err().map(|why| format!("{path} runs without graphs: {why}")),
                     );
-                    return Ok(Self { network, rejected });
+                    return Ok(Self { network, path, rejected });
                 }
                 Err(error) => rejected.push(format!("{path}: {error:#}")),
             }
         }
         bail!(rejected.join("; "))
+    }
+
+    pub fn narrow_to_int8(&mut self, spec: &NetworkSpec) {
+        match int8::narrow(&mut self.network, spec) {
+            Ok(Narrowed { layers, of }) => {
+                if layers > 0 {
+                    self.path = self.path.replace("int16", if layers < of { "int8+int16" } else { "int8" });
+                }
+                if layers < of {
+                    self.rejected.push(format!(
+                        "int8: {} of {of} linear layers stay at 16 bits, since 8 would change the answers",
+                        of - layers
+                    ));
+                }
+            }
+            Err(error) => self.rejected.push(format!("int8: {error:#}")),
+        }
     }
 }
 
@@ -84,13 +111,27 @@ fn load_and_compare(spec: &NetworkSpec, backend: Backend, expected: &[Vec<f32>])
     Ok(network)
 }
 
+fn least_length(spec: &NetworkSpec) -> f32 {
+    if matches!(spec.head.last(), Some(StepSpec::Classifier { .. })) { LEAST_LOGITS } else { 0.0 }
+}
+
+pub(crate) fn errors<'a>(
+    spec: &NetworkSpec,
+    actual: impl Iterator<Item = &'a Vec<f32>>,
+    expected: &[Vec<f32>],
+) -> Vec<f32> {
+    actual.zip(expected).map(|(actual, expected)| relative_error(actual, expected, least_length(spec))).collect()
+}
+
 fn compare<'a>(spec: &NetworkSpec, actual: impl Iterator<Item = &'a Vec<f32>>, expected: &[Vec<f32>]) -> Result<()> {
-    let least = if matches!(spec.head.last(), Some(StepSpec::Classifier { .. })) { LEAST_LOGITS } else { 0.0 };
     let is_modern =
         matches!(&spec.architecture, Architecture::Transformer(layers) if layers.family == Family::ModernBert);
-    let largest = if spec.image.is_some() || (is_modern && least == 0.0) { LARGEST_LOOSE_ERROR } else { LARGEST_ERROR };
-    let errors = actual.zip(expected).map(|(actual, expected)| relative_error(actual, expected, least));
-    let error = errors.max_by(f32::total_cmp).unwrap_or(0.0);
+    let largest = if spec.image.is_some() || (is_modern && least_length(spec) == 0.0) {
+        LARGEST_LOOSE_ERROR
+    } else {
+        LARGEST_ERROR
+    };
+    let error = errors(spec, actual, expected).into_iter().max_by(f32::total_cmp).unwrap_or(0.0);
     ensure!(error.is_finite(), "ordinary input overflows it");
     ensure!(error <= largest, "it is {:.1}% away from plain f32", error * 100.0);
     Ok(())

@@ -87,6 +87,11 @@ impl Model {
             Encoder::Image(image) => (Some(image.spec.clone()), image.rows, image.samples(), Prompts::default()),
         };
 
+        let varied_samples = match &encoder {
+            Encoder::Text(text) => text.varied_samples(task == Task::Reranking)?,
+            Encoder::Image(_) => Vec::new(),
+        };
+
         let (pooling, head) = match &labels {
             Some(labels) => {
                 ensure!(
@@ -120,7 +125,17 @@ impl Model {
             prompts,
             labels: labels.map(Arc::new),
             normalized: matches!(head.last(), Some(StepSpec::Normalize)),
-            network: NetworkSpec { architecture, image, weights, head, pooling, dimensions, max_tokens, samples },
+            network: NetworkSpec {
+                architecture,
+                image,
+                weights,
+                head,
+                pooling,
+                dimensions,
+                max_tokens,
+                samples,
+                varied_samples,
+            },
             fingerprint: fingerprint.finalize(),
         })
     }

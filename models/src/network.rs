@@ -1,7 +1,7 @@
 //! Tokens or images in, vectors out: the body, its pooling and its head.
 
 use anyhow::{Context, Result};
-use batchd_kernels::{Backend, Batch, Flight, Pooling, PoolingMode, Runner};
+use batchd_kernels::{Backend, Batch, Flight, PackedLinear, Pooling, PoolingMode, Runner};
 use candle_core::Tensor;
 use serde::{Deserialize, Serialize};
 
@@ -42,6 +42,8 @@ pub struct NetworkSpec {
     pub max_tokens: usize,
     /// For the check at load, short to long. The last also serves for warming up.
     pub samples: Vec<Tokens>,
+    /// More of them, for bringing layers to 8 bits.
+    pub(crate) varied_samples: Vec<Tokens>,
 }
 
 impl NetworkSpec {
@@ -111,6 +113,14 @@ impl Network {
         &self.runner
     }
 
+    /// The layers that may go to 8 bits.
+    pub(crate) fn packed_linears(&mut self) -> Vec<&mut PackedLinear> {
+        match &mut self.layers.body {
+            Body::Transformer(body) => body.packed_linears(),
+            Body::ResNet(_) => Vec::new(),
+        }
+    }
+
     pub fn start(&mut self, texts: &[Tokens]) -> candle_core::Result<Flight> {
         self.runner.start(texts, |batch| self.layers.forward(batch))
     }
@@ -122,11 +132,10 @@ impl Network {
 
 impl Layers {
     fn forward(&self, batch: &Batch) -> candle_core::Result<Tensor> {
-        let rows = match &self.body {
-            Body::Transformer(body) => body.forward(batch)?,
-            Body::ResNet(body) => body.forward(batch)?,
+        let pooled = match &self.body {
+            Body::Transformer(body) => body.forward(batch, &self.pooling)?,
+            Body::ResNet(body) => self.pooling.forward(&body.forward(batch)?, batch)?,
         };
-        let pooled = self.pooling.forward(&rows, batch)?;
         self.head.iter().try_fold(pooled, |x, step| step.forward(&x))
     }
 }

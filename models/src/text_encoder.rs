@@ -2,13 +2,15 @@
 
 use std::path::Path;
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Result, ensure};
 use batchd_kernels::Tokens;
 use serde::{Deserialize, Serialize};
-use tokenizers::{EncodeOptions, Tokenizer};
+use tokenizers::EncodeOptions;
 
 use crate::{
     Repository, SAMPLE_TEXTS,
+    sample_text::SHORT_TEXTS,
+    shortcut::Shortcut,
     tokenizer::{Definition, longest_word},
 };
 
@@ -74,7 +76,7 @@ pub enum Side {
 type Frame = [Vec<u32>; 3];
 
 pub struct TextEncoder {
-    tokenizer: Tokenizer,
+    shortcut: Shortcut,
     options: EncodeOptions,
     /// For one text, and for a pair.
     frames: [Frame; 2],
@@ -97,11 +99,9 @@ impl TextEncoder {
     ) -> Result<Self> {
         let Definition { config, json, gives_types } =
             Definition::read(repository, folder, settings.usual_tokenizer, settings.do_lower_case)?;
-        let (longest_word, definition) = (longest_word(&json), json.to_string());
-        drop(json);
-        serde_json::to_writer(fingerprint.update(definition.as_bytes()), &(&config, settings))?;
-        let tokenizer =
-            tokenizers::from_str(&definition).map_err(|error| anyhow!("cannot read tokenizer.json: {error}"))?;
+        serde_json::to_writer(fingerprint.update(json.to_string().as_bytes()), &(&config, settings))?;
+        let (longest_word, shortcut) = (longest_word(&json), Shortcut::new(json)?);
+        let tokenizer = &shortcut.whole;
 
         let largest_id = tokenizer.get_vocab(true).map(|(_, id)| id as usize).max().unwrap_or(0);
         let size = settings.vocab_size;
@@ -119,7 +119,7 @@ impl TextEncoder {
         Ok(Self {
             options: options.with_encode_special_tokens(config.split_special_tokens.unwrap_or(false)),
             marks_second: gives_types && settings.has_types && pair.b_type_id == Some(1),
-            tokenizer,
+            shortcut,
             frames,
             padding: settings.padding,
             max_tokens,
@@ -154,6 +154,13 @@ impl TextEncoder {
         [0, 1, 2, 7].into_iter().map(|index| self.encode(SAMPLE_TEXTS[index], second(index))).collect()
     }
 
+    /// With pairs, some texts answer their queries and most do not.
+    pub(crate) fn varied_samples(&self, as_pairs: bool) -> Result<Vec<Tokens>> {
+        let texts = SAMPLE_TEXTS.iter().chain(&SHORT_TEXTS);
+        let second = |index: usize| Some(SHORT_TEXTS[index / 2]).filter(|_| as_pairs);
+        texts.enumerate().map(|(index, text)| self.encode(text, second(index))).collect()
+    }
+
     /// Only one end of a long text is kept, so only about that much is tokenised.
     pub fn part(&self, prompt: &Prompt, text: &str, side: Side) -> Result<Part> {
         // A word that is cut in two tokenises differently, but no word has this many tokens.
@@ -169,10 +176,7 @@ impl TextEncoder {
                 Side::Right => &text[..text.floor_char_boundary(bytes)],
                 Side::Left => &text[text.floor_char_boundary(text.len().saturating_sub(bytes))..],
             };
-            body.clear();
-            self.tokenizer
-                .encode_into(&[&prompt.text, end].concat(), &self.options, &mut body)
-                .map_err(|error| anyhow!(error))?;
+            body = self.shortcut.encode(&[&prompt.text, end].concat(), &self.options)?;
             is_whole = bytes >= text.len();
             anyhow::Ok(is_whole || body.len() > enough)
         };
@@ -191,11 +195,7 @@ impl TextEncoder {
             );
             is_whole &= is_all;
         }
-        Ok(Part {
-            ids: body.iter().map(|token| token.id()).collect(),
-            longer: (!is_whole).then_some(text.len()),
-            is_cut: false,
-        })
+        Ok(Part { ids: body, longer: (!is_whole).then_some(text.len()), is_cut: false })
     }
 
     /// One input from one text or two. Of two, the longer is cut first, and keeps the odd token if both must be.

@@ -2,8 +2,8 @@
 
 use anyhow::Result;
 use batchd_kernels::{
-    Activation, Angles, Attention, Backend, Batch, Centre, Embedding, Gate, Heads, LayerNorm, Linear, Pattern, Rotary,
-    Weight,
+    Activation, Angles, Attention, Backend, Batch, Centre, Embedding, Gate, Heads, LayerNorm, Linear, PackedLinear,
+    Pattern, Pooling, PoolingMode, Rotary, Weight,
 };
 use candle_core::Tensor;
 use serde::{Deserialize, Serialize};
@@ -67,6 +67,8 @@ pub struct Transformer {
     first_norm: Option<LayerNorm>,
     layers: Vec<Layer>,
     last_norm: Option<LayerNorm>,
+    /// Where pooling takes one row of each text, the last layer works on those rows alone once they have attended.
+    pools_early: bool,
 }
 
 enum Start {
@@ -211,19 +213,37 @@ impl Transformer {
                 .map(|(index, layer)| loader.layer(index, layer))
                 .collect::<Result<_>>()?,
             last_norm: names.last_norm.map(|name| loader.norm(name)).transpose()?,
+            // On a GPU, pooled rows have another format than the layers.
+            pools_early: !spec.layers.is_empty()
+                && matches!(
+                    (backend, &network.pooling[..]),
+                    (Backend::Cpu(_), [PoolingMode::Cls | PoolingMode::LastToken])
+                ),
         })
     }
 
-    /// One row for each token.
-    pub fn forward(&self, batch: &Batch) -> candle_core::Result<Tensor> {
+    /// Those of its layers, on the tuned CPU path.
+    pub fn packed_linears(&mut self) -> Vec<&mut PackedLinear> {
+        let linears = self.layers.iter_mut().flat_map(|Layer { qkv, mixed, up, down, .. }| [qkv, mixed, up, down]);
+        linears.filter_map(Linear::packed_mut).collect()
+    }
+
+    /// One row for each text.
+    pub fn forward(&self, batch: &Batch, pooling: &Pooling) -> candle_core::Result<Tensor> {
         let mut hidden = self.embed(batch)?;
-        for layer in &self.layers {
+        for (index, layer) in self.layers.iter().enumerate() {
+            let pooling = Some(pooling).filter(|_| self.pools_early && index + 1 == self.layers.len());
+            let keep = |rows: Tensor| pooling.map_or(Ok(rows.clone()), |pooling| pooling.forward(&rows, batch));
             hidden = match &self.last_norm {
-                Some(_) => layer.normalizing_before(hidden, batch)?,
-                None => layer.normalizing_after(hidden, batch)?,
+                Some(_) => {
+                    let attended = layer.attend(&normalize(&layer.norms[0], &hidden, None)?, batch)?;
+                    layer.normalizing_before(&keep(attended)?, &keep(hidden)?)?
+                }
+                None => layer.normalizing_after(&keep(layer.attend(&hidden, batch)?)?, &keep(hidden)?)?,
             };
         }
-        normalize(&self.last_norm, &hidden, None)
+        let hidden = normalize(&self.last_norm, &hidden, None)?;
+        if self.pools_early { Ok(hidden) } else { pooling.forward(&hidden, batch) }
     }
 
     fn embed(&self, batch: &Batch) -> candle_core::Result<Tensor> {
@@ -243,12 +263,12 @@ fn normalize(norm: &Option<LayerNorm>, x: &Tensor, residual: Option<&Tensor>) ->
 }
 
 impl Layer {
-    fn attend(&self, x: &Tensor, residual: Option<&Tensor>, batch: &Batch) -> candle_core::Result<Tensor> {
+    fn attend(&self, x: &Tensor, batch: &Batch) -> candle_core::Result<Tensor> {
         let mut qkv = self.qkv.forward(x)?;
         if let Some(rotary) = &self.rotary {
             qkv = rotary.forward(&qkv, batch)?;
         }
-        self.mixed.forward_onto(&self.attention.forward(&qkv, batch)?, residual)
+        self.attention.forward(&qkv, batch)
     }
 
     fn feed_forward(&self, x: &Tensor, residual: Option<&Tensor>) -> candle_core::Result<Tensor> {
@@ -259,13 +279,13 @@ impl Layer {
         self.down.forward_onto(&wide, residual)
     }
 
-    fn normalizing_before(&self, mut hidden: Tensor, batch: &Batch) -> candle_core::Result<Tensor> {
-        hidden = self.attend(&normalize(&self.norms[0], &hidden, None)?, Some(&hidden), batch)?;
+    fn normalizing_before(&self, attended: &Tensor, input: &Tensor) -> candle_core::Result<Tensor> {
+        let hidden = self.mixed.forward_onto(attended, Some(input))?;
         self.feed_forward(&normalize(&self.norms[1], &hidden, None)?, Some(&hidden))
     }
 
-    fn normalizing_after(&self, mut hidden: Tensor, batch: &Batch) -> candle_core::Result<Tensor> {
-        hidden = normalize(&self.norms[0], &self.attend(&hidden, None, batch)?, Some(&hidden))?;
+    fn normalizing_after(&self, attended: &Tensor, input: &Tensor) -> candle_core::Result<Tensor> {
+        let hidden = normalize(&self.norms[0], &self.mixed.forward(attended)?, Some(input))?;
         normalize(&self.norms[1], &self.feed_forward(&hidden, None)?, Some(&hidden))
     }
 }

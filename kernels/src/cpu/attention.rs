@@ -8,8 +8,8 @@ use std::{cell::RefCell, marker::PhantomData, ops::Range};
 use bytemuck::Zeroable;
 use candle_core::{Result, Tensor};
 use rten_simd::{
-    Isa,
-    ops::{BitOps, FloatOps, NumOps},
+    Isa, Simd,
+    ops::{BitOps, FloatOps, IntOps, NumOps},
 };
 
 use super::{
@@ -32,6 +32,34 @@ const LARGEST_VALUE: f32 = 8191.0;
 const WEIGHT_TOTAL: f32 = 260_000.0;
 /// Over more keys than this, each weight would get too small a part of that total, so f32 is used.
 const LONGEST_AT_16_BITS: usize = 1024;
+
+trait Packing: Format {
+    /// How many values a word holds.
+    const VALUES: usize;
+
+    /// A vector of words from the first [`Self::VALUES`] of `values`, which must be within the format's range.
+    fn pack<M: Machine>(machine: M, values: [Floats<M>; 2]) -> Floats<M>;
+}
+
+impl Packing for F32 {
+    const VALUES: usize = 1;
+
+    #[inline(always)]
+    fn pack<M: Machine>(_: M, values: [Floats<M>; 2]) -> Floats<M> {
+        values[0]
+    }
+}
+
+impl Packing for Int16 {
+    const VALUES: usize = 2;
+
+    #[inline(always)]
+    fn pack<M: Machine>(machine: M, [low, high]: [Floats<M>; 2]) -> Floats<M> {
+        let (ops, ints) = (machine.isa().f32(), machine.isa().i32());
+        let low = ints.and(ops.to_int_round(low), ints.splat(0xffff));
+        ints.or(low, ints.shift_left::<16>(ops.to_int_round(high))).reinterpret_cast()
+    }
+}
 
 /// The caller has checked that `qkv` is `[tokens, 3 * heads * head_size]`.
 pub fn attend(cpu: Cpu, qkv: &Tensor, sequences: &[Sequence], heads: usize, pattern: &Pattern) -> Result<Tensor> {
@@ -62,7 +90,7 @@ struct Input<'a> {
     pattern: &'a Pattern,
 }
 
-fn attend_head<M: Machine, F: Format>(machine: M, input: Input, rows: Range<usize>, column: usize, output: &Output) {
+fn attend_head<M: Machine, F: Packing>(machine: M, input: Input, rows: Range<usize>, column: usize, output: &Output) {
     let needed = Head::<M, F>::scratch_sizes(input.head_size, rows.len()).iter().sum();
     let (length, pattern) = (rows.len() as isize, input.pattern);
     let offset = |lead: isize| pattern.offset(column / input.head_size, -lead) * std::f32::consts::LOG2_E;
@@ -106,7 +134,7 @@ struct Packed<'a> {
     units: [f32; 3],
 }
 
-impl<M: Machine, F: Format> Head<'_, M, F> {
+impl<M: Machine, F: Packing> Head<'_, M, F> {
     const BLOCK: usize = VECTORS * M::LANES;
 
     /// The words in one query or key.
@@ -254,10 +282,10 @@ impl<M: Machine, F: Format> Head<'_, M, F> {
                 step_stride: 1,
                 steps: words,
                 panel: transposed,
-                vectors: WIDE,
+                origins: None,
                 prefetch: None,
             };
-            product.compute::<M, F>(self.machine, &mut scores[tile.start * lanes..]);
+            product.compute::<M, F, WIDE>(self.machine, &mut scores[tile.start * lanes..]);
         }
         let [query_unit, key_unit, value_unit] = packed.units;
         let mut scale = query_unit * key_unit * std::f32::consts::LOG2_E / (self.input.head_size as f32).sqrt();
@@ -349,10 +377,10 @@ impl<M: Machine, F: Format> Head<'_, M, F> {
                     step_stride: F::VALUES * lanes,
                     steps: keys.len().div_ceil(F::VALUES),
                     panel: &panel[keys.start / F::VALUES * Self::BLOCK..],
-                    vectors: VECTORS,
+                    origins: None,
                     prefetch: None,
                 };
-                product.compute::<M, F>(self.machine, sums);
+                product.compute::<M, F, VECTORS>(self.machine, sums);
                 for (query, sums) in tile.zip(sums.chunks_exact(Self::BLOCK)) {
                     for offset in [0, M::LANES] {
                         let mixed = ops.mul(ops.load(&sums[offset..]), ops.splat(factors[query]));

@@ -21,11 +21,15 @@ pub struct Int16Table {
 impl Int16Table {
     pub fn new(cpu: Cpu, table: &Weight) -> Result<Self> {
         let (count, width) = matrix_dims(table)?;
-        let mut rows =
-            QuantizedRows { words: Vec::with_capacity(count * words_for(width)), units: Vec::with_capacity(count) };
+        let mut rows = QuantizedRows {
+            words: Vec::with_capacity(count * words_for(width)),
+            units: Vec::with_capacity(count),
+            origins: Vec::new(),
+        };
         for first in (0..count).step_by(READ_ROWS) {
             let values = table.read_rows(first..count.min(first + READ_ROWS))?.flatten_all()?.to_vec1::<f32>()?;
-            let part = with_machine!(cpu, |machine| QuantizedRows::new(machine, &values, width));
+            let part =
+                with_machine!(cpu, |machine| QuantizedRows::new(machine, &values, width, i16::MAX.into(), false));
             rows.words.extend(part.words);
             rows.units.extend(part.units);
         }

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use rten_simd::{
-    Isa,
+    Isa, Simd,
     ops::{BitOps, IntOps, NumOps},
 };
 use serde::{Deserialize, Serialize};
@@ -35,6 +35,21 @@ impl InstructionSet {
         ];
         detected.into_iter().filter_map(|(set, present)| present.then_some(set)).collect()
     }
+
+    /// Whether it multiplies bytes in one instruction. On the others, 8 bits are slower than 16.
+    pub(super) fn multiplies_bytes(self) -> bool {
+        matches!(self, Self::Avx512Vnni | Self::Avx2Vnni)
+    }
+
+    /// Whether this machine can add two more vectors in each cycle while its multipliers are full. AMD's can, and
+    /// Intel's share two ports between both.
+    pub(super) fn has_spare_adders(self) -> bool {
+        #[cfg(target_arch = "x86_64")]
+        if self == Self::Avx512Vnni {
+            return std::arch::x86_64::__cpuid(0).ebx.to_le_bytes() == *b"Auth";
+        }
+        false
+    }
 }
 
 impl fmt::Display for InstructionSet {
@@ -63,6 +78,18 @@ pub trait Machine: Copy + Send + Sync {
 
     /// Adds to each lane of `sums` the two products of that lane's 16-bit halves in `a` and `b`.
     fn add_pair_products(self, sums: Ints<Self>, a: Ints<Self>, b: Ints<Self>) -> Ints<Self>;
+
+    /// Adds to each lane of `sums` the four products of that lane's unsigned bytes in `a` and signed bytes in `b`.
+    #[inline(always)]
+    fn add_quad_products(self, sums: Ints<Self>, a: Ints<Self>, b: Ints<Self>) -> Ints<Self> {
+        let (signed, unsigned) = (self.isa().i16(), self.isa().u16());
+        let (a, b) = (a.reinterpret_cast(), b.reinterpret_cast());
+        let (a_low, b_low) =
+            (unsigned.and(a, unsigned.splat(0xff)), signed.shift_right::<8>(signed.shift_left::<8>(b)));
+        let (a_high, b_high) = (unsigned.shift_right::<8>(a), signed.shift_right::<8>(b));
+        let sums = self.add_pair_products(sums, a_low.reinterpret_cast(), b_low.reinterpret_cast());
+        self.add_pair_products(sums, a_high.reinterpret_cast(), b_high.reinterpret_cast())
+    }
 
     /// Asks for a cache line to be brought to L2. The address need not be valid.
     #[inline(always)]
@@ -139,7 +166,7 @@ pub mod x86 {
     use super::{Ints, Machine};
 
     macro_rules! machine {
-        ($name:ident, $isa:ty, $vectors:literal, [$($feature:tt),*], |$sums:ident, $a:ident, $b:ident| $products:expr) => {
+        ($name:ident, $isa:ty, $vectors:literal, [$($feature:tt),*], $pairs:expr $(, $quads:expr)?) => {
             #[derive(Clone, Copy)]
             pub struct $name($isa);
 
@@ -169,10 +196,15 @@ pub mod x86 {
 
                 #[inline(always)]
                 fn add_pair_products(self, sums: Ints<Self>, a: Ints<Self>, b: Ints<Self>) -> Ints<Self> {
-                    let ($sums, $a, $b) = (sums.0, a.0, b.0);
-                    // SAFETY: `detect` checked the features that these intrinsics need.
-                    unsafe { $products }.into()
+                    // SAFETY: `detect` checked the features that the instructions need.
+                    unsafe { $pairs(sums.0, a.0, b.0) }.into()
                 }
+
+                $(#[inline(always)]
+                fn add_quad_products(self, sums: Ints<Self>, a: Ints<Self>, b: Ints<Self>) -> Ints<Self> {
+                    // SAFETY: as for pairs.
+                    unsafe { $quads(sums.0, a.0, b.0) }.into()
+                })?
 
                 #[inline(always)]
                 fn prefetch(self, address: *const f32) {
@@ -183,14 +215,29 @@ pub mod x86 {
         };
     }
 
-    machine!(Avx512Vnni, Avx512Isa, 4, ["avx512f", "avx512vl", "avx512bw", "avx512dq", "avx512vnni"], |sums, a, b| {
-        dpwssd_512(sums, a, b)
-    });
-    machine!(Avx512, Avx512Isa, 4, ["avx512f", "avx512vl", "avx512bw", "avx512dq"], |sums, a, b| {
+    machine!(
+        Avx512Vnni,
+        Avx512Isa,
+        4,
+        ["avx512f", "avx512vl", "avx512bw", "avx512dq", "avx512vnni"],
+        dpwssd_512,
+        _mm512_dpbusd_epi32
+    );
+    machine!(Avx512, Avx512Isa, 4, ["avx512f", "avx512vl", "avx512bw", "avx512dq"], madd_512);
+    machine!(Avx2Vnni, Avx2Isa, 2, ["avx2", "fma", "avxvnni"], dpwssd_256, _mm256_dpbusd_avx_epi32);
+    machine!(Avx2, Avx2Isa, 2, ["avx2", "fma"], madd_256);
+
+    #[inline]
+    #[target_feature(enable = "avx512bw")]
+    fn madd_512(sums: __m512i, a: __m512i, b: __m512i) -> __m512i {
         _mm512_add_epi32(sums, _mm512_madd_epi16(a, b))
-    });
-    machine!(Avx2Vnni, Avx2Isa, 2, ["avx2", "fma", "avxvnni"], |sums, a, b| dpwssd_256(sums, a, b));
-    machine!(Avx2, Avx2Isa, 2, ["avx2", "fma"], |sums, a, b| _mm256_add_epi32(sums, _mm256_madd_epi16(a, b)));
+    }
+
+    #[inline]
+    #[target_feature(enable = "avx2")]
+    fn madd_256(sums: __m256i, a: __m256i, b: __m256i) -> __m256i {
+        _mm256_add_epi32(sums, _mm256_madd_epi16(a, b))
+    }
 
     // LLVM splits the intrinsics for `vpdpwssd` into a multiply and an add, which nearly halves the tile's speed.
 

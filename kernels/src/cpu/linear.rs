@@ -1,222 +1,130 @@
-//! A linear layer over weights that were packed at load.
+//! A linear layer: its inputs brought to the format of its weights, and multiplied.
 
-use std::ops::Range;
-
-use bytemuck::Zeroable;
 use candle_core::{Result, Tensor};
-use rten_simd::{
-    Isa, SimdUnaryOp,
-    ops::{BitOps, NumOps},
-};
+use parking_lot::Mutex;
 
 use super::{
     Cpu, Products,
-    buffer::{Aligned, CacheLine, Output},
-    crew,
     isa::{Machine, with_machine},
-    math::with_activation,
     op,
-    quantize::{QuantizedRows, words_for},
-    tile::{F32, Format, Int16, Product, TILE_ROWS, row_tiles, store_first},
+    panels::{Panels, Rows, Words},
+    quantize::{LARGEST_ACTIVATION, LARGEST_WEIGHT, QuantizedRows, words_for},
+    rotate::{Balance, Moments},
 };
 use crate::{Activation, Weight, Window, weight::matrix_dims};
-
-/// The input rows that meet every panel before the next rows do. They share L2 with a panel and its successor.
-const BLOCK_WORDS: usize = 64 * 1024;
 
 pub struct PackedLinear {
     cpu: Cpu,
     inputs: usize,
-    outputs: usize,
-    /// The words of one output's weights.
-    steps: usize,
-    /// `[panel][step][column]`, where a panel is as many outputs as a tile is wide. The last is padded with zeros.
-    panels: Aligned,
-    /// For each output, padded like the panels.
-    units: Vec<f32>,
-    bias: Vec<f32>,
+    matrix: Matrix,
+    /// The other of its two forms, while one is being chosen.
+    spare: Option<Matrix>,
+    seen: Option<Mutex<Moments>>,
 }
 
-/// Rows in the layer's format, `stride` words apart, with the value of a unit in each.
-struct Rows<'a> {
-    words: &'a [f32],
-    stride: usize,
-    units: &'a [f32],
+struct Matrix {
+    panels: Panels,
+    /// At 8 bits.
+    balance: Option<Balance>,
 }
 
-fn panel_width<M: Machine>(_: M) -> usize {
-    M::TILE_VECTORS * M::LANES
-}
-
-fn with_rows<M: Machine, R>(machine: M, cpu: Cpu, values: &[f32], width: usize, work: impl FnOnce(&Rows) -> R) -> R {
-    match cpu.products() {
-        Products::F32 => work(&Rows { words: values, stride: width, units: &vec![1.0; values.len() / width] }),
-        Products::Int16 => {
-            let QuantizedRows { words, units } = &QuantizedRows::new(machine, values, width);
-            work(&Rows { words, stride: words_for(width), units })
-        }
+fn with_rows<M: Machine, R>(
+    machine: M,
+    format: Words,
+    (values, width): (&[f32], usize),
+    range: f32,
+    work: impl FnOnce(&Rows) -> R,
+) -> R {
+    let rows = values.len() / width;
+    match format {
+        Words::F32 => work(&Rows { words: values, units: &vec![1.0; rows], origins: &vec![0; rows] }),
+        _ => work(&QuantizedRows::new(machine, values, width, range, format == Words::CrossedInt16).rows()),
     }
 }
 
 impl PackedLinear {
-    pub fn new(cpu: Cpu, weights: &[&Weight], mut bias: Vec<f32>) -> Result<Self> {
-        let (outputs, inputs) = (bias.len(), matrix_dims(weights[0])?.1);
-        let steps = if cpu.products() == Products::Int16 { inputs.div_ceil(2) } else { inputs };
-        let width = with_machine!(cpu, |machine| panel_width(machine));
-        let padded = outputs.next_multiple_of(width);
-        let (mut panels, mut units) = (Aligned::zeroed(padded * steps), Vec::with_capacity(padded));
+    pub(crate) fn new(cpu: Cpu, weights: &[&Weight], bias: Vec<f32>) -> Result<Self> {
+        let inputs = matrix_dims(weights[0])?.1;
+        let (format, steps) = match cpu.products() {
+            Products::F32 => (Words::F32, inputs),
+            Products::Int16 if cpu.crosses => (Words::CrossedInt16, words_for(inputs)),
+            Products::Int16 => (Words::Int16, inputs.div_ceil(2)),
+        };
+        let mut panels = with_machine!(cpu, |machine| Panels::new(machine, format, steps, bias));
         for weight in weights {
             let values = weight.read()?.reshape((weight.dims()[0], inputs))?.flatten_all()?.to_vec1::<f32>()?;
-            let pack = |rows: &Rows| {
-                for (row, &unit) in std::iter::zip(rows.words.chunks(rows.stride), rows.units) {
-                    let (panel, column) = (units.len() / width, units.len() % width);
-                    let places = panels[panel * steps * width + column..].iter_mut().step_by(width);
-                    places.zip(&row[..steps]).for_each(|(place, word)| *place = *word);
-                    units.push(unit);
-                }
-            };
-            with_machine!(cpu, |machine| with_rows(machine, cpu, &values, inputs, pack));
+            let push = |rows: &Rows| panels.push(rows);
+            with_machine!(cpu, |machine| with_rows(machine, format, (&values, inputs), LARGEST_WEIGHT, push));
         }
-        units.resize(padded, 0.0);
-        bias.resize(padded, 0.0);
-        Ok(Self { cpu, inputs, outputs, steps, panels, units, bias })
+        Ok(Self { cpu, inputs, matrix: Matrix { panels, balance: None }, spare: None, seen: None })
+    }
+
+    pub fn weight_count(&self) -> usize {
+        self.inputs * self.matrix.panels.bias().len()
+    }
+
+    /// From now on, it notes the range of its inputs. For the same result every time, give it one batch at a time.
+    pub fn watch_inputs(&mut self) {
+        self.seen = Some(Mutex::new(Moments::new(self.inputs)));
+    }
+
+    /// Makes an 8-bit form that suits the inputs that it has watched, and uses that. It must be at 16 bits.
+    pub fn make_int8(&mut self) {
+        assert!(self.reads_windows(), "only 16-bit weights are brought to 8");
+        let seen = self.seen.take().map_or_else(|| Moments::new(self.inputs), Mutex::into_inner);
+        let (weights, mut bias) = (self.matrix.panels.unpack(self.inputs), self.matrix.panels.bias().to_vec());
+        let [of_inputs, of_weights] = Balance::pair(&seen, &weights, &mut bias);
+        let panels = with_machine!(self.cpu, |machine| {
+            let rows = of_weights.weights(machine, &weights);
+            let mut panels = Panels::new(machine, Words::Int8, rows.words.len() / bias.len(), bias);
+            panels.push(&rows.rows());
+            panels
+        });
+        self.spare = Some(std::mem::replace(&mut self.matrix, Matrix { panels, balance: Some(of_inputs) }));
+    }
+
+    /// Chooses between its forms, if it has both.
+    pub fn use_int8(&mut self, wanted: bool) {
+        if let Some(spare) = self.spare.as_mut().filter(|spare| spare.balance.is_some() == wanted) {
+            std::mem::swap(spare, &mut self.matrix);
+        }
+    }
+
+    pub fn drop_unused_form(&mut self) {
+        self.spare = None;
     }
 
     /// Whether it can read the rows of a convolution straight from its images.
-    pub fn reads_windows(&self) -> bool {
-        self.cpu.products() == Products::Int16
+    pub(crate) fn reads_windows(&self) -> bool {
+        matches!(self.matrix.panels.format, Words::Int16 | Words::CrossedInt16)
     }
 
     /// With a `window`, `x` is images, and the rows that are multiplied are their windows.
-    pub fn forward(
+    pub(crate) fn forward(
         &self,
         x: &Tensor,
         window: Option<&Window>,
         residual: Option<&Tensor>,
         activation: Activation,
     ) -> Result<Tensor> {
-        let (rows, inputs) = window.map_or(x.dims2(), |window| window.unfolded_shape(x))?;
-        if inputs != self.inputs || residual.is_some_and(|residual| residual.dims() != [rows, self.outputs]) {
-            candle_core::bail!("a linear layer of {} by {} got {inputs} and {residual:?}", self.inputs, self.outputs);
+        let Matrix { panels, balance } = &self.matrix;
+        let ((rows, inputs), outputs) =
+            (window.map_or(x.dims2(), |window| window.unfolded_shape(x))?, panels.bias().len());
+        if inputs != self.inputs || residual.is_some_and(|residual| residual.dims() != [rows, outputs]) {
+            candle_core::bail!("a linear layer of {} by {outputs} got {inputs} and {residual:?}", self.inputs);
         }
-        op::apply("linear", (rows, self.outputs), x, residual, |x, residual| {
+        op::apply("linear", (rows, outputs), x, residual, |x, residual| {
+            self.seen.iter().for_each(|seen| seen.lock().add(x));
             with_machine!(self.cpu, |machine| {
-                let multiply = |rows: &Rows| self.multiply(machine, rows, residual, activation);
-                match window.map(|window| QuantizedRows::of_windows(machine, x, window)) {
-                    Some(QuantizedRows { words, units }) => {
-                        multiply(&Rows { words: &words, stride: words_for(inputs), units: &units })
+                let multiply = |rows: &Rows| panels.multiply(machine, rows, residual, activation);
+                match (window, balance) {
+                    (Some(window), _) => {
+                        multiply(&QuantizedRows::of_windows(machine, x, window, self.cpu.crosses).rows())
                     }
-                    None => with_rows(machine, self.cpu, x, inputs, multiply),
+                    (_, Some(balance)) => multiply(&balance.activations(machine, x).rows()),
+                    _ => with_rows(machine, panels.format, (x, inputs), LARGEST_ACTIVATION, multiply),
                 }
             })
         })
-    }
-
-    fn multiply<M: Machine>(
-        &self,
-        machine: M,
-        input: &Rows,
-        residual: Option<&[f32]>,
-        activation: Activation,
-    ) -> Vec<f32> {
-        let (rows, panels) = (input.units.len(), self.units.len() / panel_width(machine));
-        let blocks = (rows * self.steps).div_ceil(BLOCK_WORDS).max(1);
-        let block_rows = rows.div_ceil(blocks).next_multiple_of(TILE_ROWS).max(TILE_ROWS);
-        let output = Output::new(rows, self.outputs);
-        crew::for_each(rows.div_ceil(block_rows) * panels, |task| {
-            let first_row = task / panels * block_rows;
-            let rows = first_row..rows.min(first_row + block_rows);
-            let task =
-                Task { layer: self, machine, input, rows, panel: task % panels, residual, activation, output: &output };
-            match self.cpu.products() {
-                Products::Int16 => task.run::<Int16>(),
-                Products::F32 => task.run::<F32>(),
-            }
-        });
-        // SAFETY: the tasks cover every block of rows against every panel.
-        unsafe { output.into_values() }
-    }
-}
-
-/// One block of rows against one panel. No two tasks share a part of the output.
-struct Task<'a, M> {
-    layer: &'a PackedLinear,
-    machine: M,
-    input: &'a Rows<'a>,
-    rows: Range<usize>,
-    panel: usize,
-    residual: Option<&'a [f32]>,
-
-    activation: Activation,
-    output: &'a Output,
-}
-
-impl<M: Machine> Task<'_, M> {
-    fn run<F: Format>(&self) {
-        self.machine.run(
-            #[inline(always)]
-            || self.tiles::<F>(),
-        );
-    }
-
-    #[inline(always)]
-    fn tiles<F: Format>(&self) {
-        let steps = self.layer.steps;
-        let panel_words = steps * panel_width(self.machine);
-        let panel = &self.layer.panels[self.panel * panel_words..][..panel_words];
-        let mut sums = [CacheLine::zeroed(); TILE_ROWS * 4];
-        let sums: &mut [f32] = bytemuck::cast_slice_mut(&mut sums);
-        // The tiles fetch the next panel between them, so that its first tile does not wait for memory.
-        let pace = panel_width(self.machine).div_ceil(self.rows.len().div_ceil(TILE_ROWS)).min(16);
-        for (index, tile) in row_tiles(self.rows.len()).enumerate() {
-            let rows = self.rows.start + tile.start..self.rows.start + tile.end;
-            let product = Product {
-                left: &self.input.words[rows.start * self.input.stride..],
-                rows: rows.len(),
-                row_stride: self.input.stride,
-                step_stride: 1,
-                steps,
-                panel,
-                vectors: M::TILE_VECTORS,
-                prefetch: Some((panel.as_ptr().wrapping_add(panel_words + index * steps * pace), pace)),
-            };
-            if let Some(residual) = self.residual {
-                // Its rows lie too far apart for the hardware to foresee.
-                for row in rows.clone() {
-                    let start = residual
-                        .as_ptr()
-                        .wrapping_add(row * self.layer.outputs + self.panel * panel_width(self.machine));
-                    (0..M::TILE_VECTORS)
-                        .for_each(|vector| self.machine.prefetch(start.wrapping_add(vector * M::LANES)));
-                }
-            }
-            product.compute::<M, F>(self.machine, sums);
-            with_activation!(self.activation, |function| self.store(sums, rows, function));
-        }
-    }
-
-    /// The epilogue: scales a tile's sums, adds the bias and the residual, activates and stores.
-    #[inline(always)]
-    fn store(&self, sums: &[f32], rows: Range<usize>, activation: impl SimdUnaryOp<f32>) {
-        let (layer, isa) = (self.layer, self.machine.isa());
-        let (ops, width) = (isa.f32(), panel_width(self.machine));
-        let first_column = self.panel * width;
-        let (units, bias) = (&layer.units[first_column..][..width], &layer.bias[first_column..][..width]);
-        for (row, sums) in rows.zip(sums.chunks_exact(width)) {
-            let row_unit = ops.splat(self.input.units[row]);
-            for vector in 0..M::TILE_VECTORS {
-                let (offset, column) = (vector * M::LANES, first_column + vector * M::LANES);
-                let scaled = ops.mul(ops.load(&sums[offset..]), ops.load(&units[offset..]));
-                let (mut values, count) =
-                    (ops.mul_add(scaled, row_unit, ops.load(&bias[offset..])), layer.outputs.saturating_sub(column));
-                if let Some(residual) = self.residual.filter(|_| count > 0) {
-                    let rest = &residual[row * layer.outputs + column..][..count];
-                    values = ops.add(values, if count >= M::LANES { ops.load(rest) } else { ops.load_pad(rest).0 });
-                }
-                let values = activation.eval(isa, values);
-                // SAFETY: the row and the panel are this task's, and `count` stops at the row's end.
-                unsafe { store_first(self.machine, values, self.output.at(row, column), count) };
-            }
-        }
     }
 }

@@ -14,9 +14,11 @@ mod linear;
 mod math;
 mod norm;
 mod op;
+mod panels;
 mod pooling;
 mod quantize;
 mod rotary;
+mod rotate;
 mod tile;
 mod windows;
 
@@ -26,13 +28,13 @@ pub(crate) use self::{
     attention::attend,
     embedding::Int16Table,
     gate::gate,
-    linear::PackedLinear,
     norm::RowNorm,
     pooling::reduce,
     rotary::turn,
     windows::{max_pool, unfold},
 };
 pub use isa::InstructionSet;
+pub use linear::PackedLinear;
 
 /// The format of matrix products. The residual stream, softmax, norms and pooling are always f32.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -56,11 +58,23 @@ impl fmt::Display for Products {
 pub struct Cpu {
     instruction_set: InstructionSet,
     products: Products,
+    crosses: bool,
 }
 
 impl Cpu {
     pub fn new(instruction_set: InstructionSet, products: Products) -> Option<Self> {
-        InstructionSet::available().contains(&instruction_set).then_some(Self { instruction_set, products })
+        let crosses = instruction_set.has_spare_adders();
+        InstructionSet::available().contains(&instruction_set).then_some(Self { instruction_set, products, crosses })
+    }
+
+    /// Overrides whether 16-bit products use Winograd's identity, which changes their speed and nothing else.
+    pub fn crossing(self, crosses: bool) -> Self {
+        Self { crosses, ..self }
+    }
+
+    /// Whether its layers can be brought to 8 bits, and are faster there.
+    pub fn gains_from_int8(self) -> bool {
+        self.products == Products::Int16 && self.instruction_set.multiplies_bytes()
     }
 
     pub fn instruction_set(self) -> InstructionSet {

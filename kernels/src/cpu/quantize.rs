@@ -1,4 +1,4 @@
-//! Rounding a row to 16-bit integers.
+//! Rows of integers, and rounding them to 16 bits.
 
 use std::mem::MaybeUninit;
 
@@ -11,6 +11,7 @@ use super::{
     buffer::Output,
     isa::Machine,
     math::{Fold, fold, largest_lane},
+    tile::crossing_origin,
     windows::copy_window,
 };
 use crate::Window;
@@ -26,23 +27,21 @@ pub fn words_for(values: usize) -> usize {
     values.next_multiple_of(32) / 2
 }
 
-/// Fills `words` with `row` as pairs of i16 and then zeros, and returns the value of one unit. That is not finite if
-/// some value of the row is not.
-#[inline(always)]
-pub fn quantize<M: Machine>(machine: M, row: &[f32], words: &mut [MaybeUninit<f32>]) -> f32 {
-    let unit = unit_for(machine, row, machine.isa().f32().sum(fold(machine, row, Fold::SumOfSquares)).sqrt());
-    round(machine, row, unit, words);
-    unit
-}
+/// The ranges of a weight and of what it multiplies, whose sum must fit in 16 bits. They are the same on every machine,
+/// so that crossing changes no result. Activations have the larger outliers.
+pub const LARGEST_WEIGHT: f32 = 12_287.0;
+pub const LARGEST_ACTIVATION: f32 = 20_480.0;
 
-/// The finest for these values, of which no more than a length of `norm` meet in one product.
+/// The finest unit for these values, of which no more than a length of `norm` meet in one product. It is not finite if
+/// `norm` is not.
 #[inline(always)]
-fn unit_for<M: Machine>(machine: M, row: &[f32], norm: f32) -> f32 {
+fn unit_for<M: Machine>(machine: M, row: &[f32], norm: f32, range: f32) -> f32 {
     let largest = largest_lane(machine, fold(machine, row, Fold::LargestSize));
-    let floor = (largest / f32::from(i16::MAX)).max(SMALLEST_UNIT);
+    let floor = (largest / range).max(SMALLEST_UNIT);
     if floor > norm / LONGEST_NORM { floor } else { norm / LONGEST_NORM }
 }
 
+/// Fills `words` with `row` as pairs of i16, and then zeros.
 #[inline(always)]
 fn round<M: Machine>(machine: M, row: &[f32], unit: f32, words: &mut [MaybeUninit<f32>]) {
     let (ops, ints) = (machine.isa().f32(), machine.isa().i32());
@@ -60,21 +59,70 @@ fn round<M: Machine>(machine: M, row: &[f32], unit: f32, words: &mut [MaybeUnini
     }
 }
 
-/// Rows of 16-bit integers, [`words_for`] their width apart, and each row's unit.
+/// Rows of integers, each in as many words, and the value of a unit in each.
 pub struct QuantizedRows {
     pub words: Vec<f32>,
     pub units: Vec<f32>,
+    /// What each row's sums start from.
+    pub origins: Vec<i32>,
 }
 
 impl QuantizedRows {
-    /// The windows of images. Each image is rounded once, with one unit, and its windows are copied from that.
-    pub fn of_windows<M: Machine>(machine: M, images: &[f32], window: &Window) -> Self {
-        let (values, channels) = (window.height * window.width * window.channels, window.channels);
-        let (mut rounded, units) =
-            (Output::new(images.len() / values, words_for(values)), Output::new(images.len() / values, 1));
-        rounded.write_rows(
+    /// `write` fills a row's words, and gives its unit. It reads about `work` values for that.
+    #[inline(always)]
+    pub fn from_fn<M: Machine>(
+        machine: M,
+        (rows, stride): (usize, usize),
+        work: usize,
+        crosses: bool,
+        write: impl Fn(usize, &mut [MaybeUninit<f32>]) -> f32 + Sync,
+    ) -> Self {
+        let (mut words, units, origins) = (Output::new(rows, stride), Output::new(rows, 1), Output::new(rows, 1));
+        words.write_rows(
             machine,
+            work,
+            #[inline(always)]
+            |row, words| {
+                let unit = write(row, words);
+                // SAFETY: `write` has filled the words, and each row is taken by one call.
+                unsafe {
+                    let origin = if crosses { crossing_origin(machine, words.assume_init_ref()) } else { 0 };
+                    units.at(row, 0).write(unit);
+                    origins.at(row, 0).cast::<i32>().write(origin);
+                }
+            },
+        );
+        // SAFETY: the calls wrote all three for every row.
+        let [words, units, origins] = [words, units, origins].map(|output| unsafe { output.into_values() });
+        Self { words, units, origins: bytemuck::cast_vec(origins) }
+    }
+
+    /// At 16 bits, with no value past `range`.
+    pub fn new<M: Machine>(machine: M, values: &[f32], width: usize, range: f32, crosses: bool) -> Self {
+        Self::from_fn(
+            machine,
+            (values.len() / width, words_for(width)),
+            width,
+            crosses,
+            #[inline(always)]
+            |row, words| {
+                let row = &values[row * width..][..width];
+                let norm = machine.isa().f32().sum(fold(machine, row, Fold::SumOfSquares)).sqrt();
+                let unit = unit_for(machine, row, norm, range);
+                round(machine, row, unit, words);
+                unit
+            },
+        )
+    }
+
+    /// The windows of images, at 16 bits. Each image is rounded once, with one unit, and its windows are copied from that.
+    pub fn of_windows<M: Machine>(machine: M, images: &[f32], window: &Window, crosses: bool) -> Self {
+        let (values, channels) = (window.height * window.width * window.channels, window.channels);
+        let Self { words: rounded, units, .. } = Self::from_fn(
+            machine,
+            (images.len() / values, words_for(values)),
             values,
+            false,
             #[inline(always)]
             |index, words| {
                 let (image, mut longest) = (&images[index * values..][..values], 0f32);
@@ -85,40 +133,24 @@ impl QuantizedRows {
                     };
                     longest = if squares > longest || squares.is_nan() { squares } else { longest };
                 }
-                let unit = unit_for(machine, image, window.size as f32 * longest.sqrt());
+                let unit = unit_for(machine, image, window.size as f32 * longest.sqrt(), LARGEST_ACTIVATION);
                 round(machine, image, unit, words);
-                // SAFETY: each image is taken by one call.
-                unsafe { units.at(index, 0).write(unit) };
+                unit
             },
         );
-        // SAFETY: the calls wrote every word of every image, and gave every unit.
-        let (rounded, units) = unsafe { (rounded.into_values(), units.into_values()) };
         let (rounded, rows): (&[i16], _) = (bytemuck::cast_slice(&rounded), window.rows());
-        let mut words = Output::new(units.len() * rows, words_for(window.columns()));
-        words.write_rows(machine, window.columns(), |row, to| {
-            // SAFETY: a word is two i16, and neither needs to be initialised.
-            let to = unsafe { std::slice::from_raw_parts_mut(to.as_mut_ptr().cast(), 2 * to.len()) };
-            copy_window(window, &rounded[row / rows * 2 * words_for(values)..], row % rows, to);
-        });
-        // SAFETY: `copy_window` fills its row.
-        let words = unsafe { words.into_values() };
-        Self { words, units: units.into_iter().flat_map(|unit| std::iter::repeat_n(unit, rows)).collect() }
-    }
-
-    pub fn new<M: Machine>(machine: M, values: &[f32], width: usize) -> Self {
-        let rows = values.len() / width;
-        let (mut words, units) = (Output::new(rows, words_for(width)), Output::new(rows, 1));
-        words.write_rows(
+        Self::from_fn(
             machine,
-            width,
+            (units.len() * rows, words_for(window.columns())),
+            window.columns(),
+            crosses,
             #[inline(always)]
-            |row, words| {
-                let unit = quantize(machine, &values[row * width..][..width], words);
-                // SAFETY: each row is written by one call.
-                unsafe { units.at(row, 0).write(unit) };
+            |row, to| {
+                // SAFETY: a word is two i16, and neither needs to be initialised.
+                let to = unsafe { std::slice::from_raw_parts_mut(to.as_mut_ptr().cast(), 2 * to.len()) };
+                copy_window(window, &rounded[row / rows * 2 * words_for(values)..], row % rows, to);
+                units[row / rows]
             },
-        );
-        // SAFETY: `quantize` wrote every word of every row, and gave every unit.
-        unsafe { Self { words: words.into_values(), units: units.into_values() } }
+        )
     }
 }

@@ -12,7 +12,7 @@ use crate::{Assignment, Device, Models};
 impl Device for InstructionSet {
     fn backends(&self, precision: Precision) -> Vec<Backend> {
         // Without an instruction for pairs, 16-bit products are slower than f32.
-        let narrow = precision == Precision::Auto && *self != InstructionSet::Portable;
+        let narrow = precision != Precision::F32 && *self != InstructionSet::Portable;
         let products = narrow.then_some(Products::Int16).into_iter().chain([Products::F32]);
         let tuned = products.filter_map(|products| Cpu::new(*self, products)).map(Backend::Cpu);
         tuned.chain([Backend::Plain(candle_core::Device::Cpu)]).collect()

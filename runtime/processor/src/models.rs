@@ -39,8 +39,11 @@ impl<D: Device> Models<D> {
         let (mut this, mut loaded) = (Self { device, models: BTreeMap::new() }, Loaded::new());
         for (id, source) in sources {
             let checked = this.load_checked(&source, this.device.backends(source.precision));
-            let served = checked.map(|CheckedNetwork { network, rejected }| {
-                let path = network.backend().to_string();
+            let served = checked.map(|mut checked| {
+                if source.precision == Precision::Int8 {
+                    checked.narrow_to_int8(&source.network);
+                }
+                let CheckedNetwork { network, path, rejected } = checked;
                 this.models.insert(id, Model { source, network, wider: None });
                 LoadedPath { path, rejected }
             });

@@ -24,7 +24,7 @@ impl Device for CudaDevice {
     fn backends(&self, precision: Precision) -> Vec<Backend> {
         let formats: &[Format] = match precision {
             _ if self.plain_only => &[],
-            Precision::Auto => &[Format::F16, Format::Tf32, Format::F32],
+            Precision::Auto | Precision::Int8 => &[Format::F16, Format::Tf32, Format::F32],
             Precision::F32 => &[Format::F32],
         };
         let tuned = formats.iter().map(|&format| Backend::Cuda(Cuda::new(&self.gpu, format)));
