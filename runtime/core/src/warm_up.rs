@@ -18,6 +18,7 @@ pub struct ServedModel<I> {
     /// An item to warm up with. Without one, the processor only ever sees callers' inputs.
     pub example: Option<Item<I>>,
     pub max_items: usize,
+    pub least_cost: u64,
     pub max_cost: u64,
     /// Whether its time follows from the cost alone, as a built-in model's does.
     pub is_steady: bool,
@@ -27,11 +28,19 @@ pub struct ServedModel<I> {
 impl<I> ServedModel<I> {
     /// A user's function, whose items each cost 1.
     pub fn function(model: ModelId, max_items: usize) -> Self {
-        Self { model, example: None, max_items, max_cost: max_items as u64, is_steady: false, time_limit: None }
+        Self {
+            model,
+            example: None,
+            max_items,
+            least_cost: 0,
+            max_cost: max_items as u64,
+            is_steady: false,
+            time_limit: None,
+        }
     }
 
     fn profile(&self, times: &[(u64, Duration)]) -> Profile {
-        let curve = Curve::new(times, self.max_cost, self.is_steady);
+        let curve = Curve::new(times, self.max_cost, self.is_steady).with_least_cost(self.least_cost);
         Profile { time_limit: self.time_limit, ..Profile::new(curve, self.max_items) }
     }
 }

@@ -7,8 +7,14 @@ use crate::{Error, ModelId, ProcessorId};
 
 /// A caller who sent one short request past bulk work is likely to send the next within this many batches.
 const HURRIED_BATCHES: u8 = 4;
+/// A lone short job that takes less than this share of a full batch's time runs by itself, since bulk work hardly notices.
+const SMALL_SHARE: f64 = 0.1;
 /// Past this many suspects, fresh work goes one item at a time, so that they cannot pile up.
 const MANY_SUSPECTS: usize = 256;
+
+fn is_bulk(class: usize, beside: usize) -> bool {
+    class / 2 > beside / 2 + 1
+}
 
 /// Items of one model. It goes back to the scheduler when it has run, or when its processor has died.
 #[derive(Debug)]
@@ -117,6 +123,9 @@ impl<I, O, T> Scheduler<I, O, T> {
             self.lanes.iter().enumerate().filter(|&(other, _)| other != processor && is_well(other) && !wants_full);
         let others: Vec<_> = others.filter_map(|(_, lane)| lane.contender(model, now)).collect();
         let allowance = Allowance::new(queue.cost(), taker, &others);
+        if queue.peek().is_some_and(|(class, _)| is_bulk(class, queue.shortest_class)) {
+            queue.hurried_batches = HURRIED_BATCHES;
+        }
         let full = if wants_full { u64::MAX / 2 } else { profile.curve.next_cost(queue.hurried_batches > 0) };
         queue.hurried_batches = queue.hurried_batches.saturating_sub(1);
         let bound = profile.bound.cost(now).unwrap_or(u64::MAX);
@@ -138,8 +147,14 @@ impl<I, O, T> Scheduler<I, O, T> {
             // Bulk work that joins a short job delays it, so it finds the batch full at half the size.
             shortest_class = shortest_class.min(class);
             let mut filled = batch.cost;
-            if class / 2 > shortest_class / 2 + 1 {
+            if is_bulk(class, shortest_class) {
                 (filled, queue.hurried_batches) = (2 * filled, HURRIED_BATCHES);
+                let seconds = |cost| profile.curve.predict_seconds(cost);
+                let is_lone =
+                    batch.slots[0].job == batch.slots[batch.slots.len() - 1].job && queue.cost_in(shortest_class) == 0;
+                if is_lone && queue.cost() >= full && seconds(batch.cost) < SMALL_SHARE * seconds(full) && !wants_full {
+                    break;
+                }
             }
             // Stopping at the nearest to `full` also leaves an item of several batches' worth to run alone.
             let has_room = 2 * filled + slot.cost <= 2 * full && batch.cost + slot.cost <= bound;
@@ -148,6 +163,7 @@ impl<I, O, T> Scheduler<I, O, T> {
             }
             queue.pop(class).into_iter().for_each(|(slot, input)| batch.push(slot, input));
         }
+        queue.shortest_class = shortest_class;
         late.into_iter().for_each(|job| self.end(job, Error::deadline_exceeded()));
         batch.unless_empty()
     }

@@ -4,6 +4,8 @@ use std::time::Duration;
 
 /// A batch is the smallest that reaches this share of the best throughput.
 const ENOUGH: f64 = 0.95;
+/// While short jobs wait behind bulk work, each batch delays them.
+const ENOUGH_IN_A_HURRY: f64 = 0.88;
 /// One batch in this many tries a neighbouring size, so that the curve stays true around the chosen one.
 const PROBE_EVERY: u64 = 16;
 // A busy or throttled machine slows every size alike. So each batch corrects the level of the whole curve, and its
@@ -36,6 +38,7 @@ pub struct Curve {
     batches: u64,
     /// The last batch, and its number of items.
     latest: Option<(Point, usize)>,
+    least_cost: u64,
     max_cost: u64,
     is_steady: bool,
 }
@@ -48,7 +51,17 @@ impl Curve {
     /// `warm_up` has times by rising cost. With none, batches start at one item and double while that pays.
     pub fn new(warm_up: &[(u64, Duration)], max_cost: u64, is_steady: bool) -> Self {
         let points = warm_up.iter().map(|&(cost, time)| Point { cost, seconds: seconds(time) }).collect();
-        Self { points, drift: 1.0, typical_error: 0.0, batches: 0, latest: None, max_cost, is_steady }
+        Self { points, drift: 1.0, typical_error: 0.0, batches: 0, latest: None, least_cost: 0, max_cost, is_steady }
+    }
+
+    /// For a device that is known to have idle parts below `least_cost`, which noise could hide.
+    pub fn with_least_cost(self, least_cost: u64) -> Self {
+        Self { least_cost, ..self }
+    }
+
+    /// The first point that may be chosen.
+    fn lowest(&self) -> usize {
+        self.points.partition_point(|point| point.cost < self.least_cost).min(self.points.len().saturating_sub(1))
     }
 
     /// A steady model takes time by its cost, so noise on it is the machine's and passes.
@@ -108,8 +121,13 @@ impl Curve {
     }
 
     fn knee(&self) -> Option<usize> {
-        let best = self.points.iter().map(|point| point.rate()).fold(0.0, f64::max);
-        self.points.iter().position(|point| point.rate() >= ENOUGH * best)
+        self.first_to_reach(ENOUGH)
+    }
+
+    fn first_to_reach(&self, share: f64) -> Option<usize> {
+        let rates = (self.lowest()..self.points.len()).map(|index| (index, self.points[index].rate()));
+        let best = rates.clone().map(|(_, rate)| rate).fold(0.0, f64::max);
+        rates.filter(|&(_, rate)| rate >= share * best).map(|(index, _)| index).next()
     }
 
     /// The cost of the smallest batch that is nearly as efficient as any.
@@ -123,22 +141,27 @@ impl Curve {
         (self.chosen_cost() == last.cost && last.cost < self.max_cost).then(|| self.max_cost.min(2 * last.cost))
     }
 
-    /// The cost to fill the next batch to: the chosen one, or now and then another, to measure it. A larger one
-    /// is not tried while there is `hurry`.
+    /// The cost to fill the next batch to: the chosen one, or now and then another, to measure it. In a `hurry`,
+    /// it may be smaller, and no larger one is tried.
     pub fn next_cost(&self, hurry: bool) -> u64 {
         let Some(knee) = self.knee() else { return 1 };
         if self.is_erratic() {
             return self.max_cost;
         }
+        if let Some(smaller) =
+            self.first_to_reach(ENOUGH_IN_A_HURRY).filter(|&first| hurry && self.is_steady && first < knee)
+        {
+            return self.points[smaller].cost;
+        }
         let chosen = self.points[knee].cost;
-        self.untried_cost().unwrap_or(match self.batches % (2 * PROBE_EVERY) {
+        self.untried_cost().filter(|_| !hurry || !self.is_steady).unwrap_or(match self.batches % (2 * PROBE_EVERY) {
             // Half as much again says enough, and delays the requests behind it less than the next size would. Large
             // items overshoot the chosen cost, so it is measured from the batches that really run.
             PROBE_EVERY if !hurry => {
                 let usual = self.latest.map_or(chosen, |(batch, _)| batch.cost.clamp(chosen, 2 * chosen));
                 (3 * usual).div_ceil(2).min(self.max_cost)
             }
-            0 if self.batches > 0 => self.points[knee.saturating_sub(1)].cost,
+            0 if self.batches > 0 => self.points[knee.saturating_sub(1).max(self.lowest())].cost,
             _ => chosen,
         })
     }

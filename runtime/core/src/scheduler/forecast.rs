@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use super::{Lane, Profile, Scheduler, queue::class_of};
+use super::{Lane, Profile, Scheduler};
 use crate::ModelId;
 
 /// A feeder keeps this much waiting, so that no processor runs dry while the feeder's disk is busy.
@@ -43,7 +43,8 @@ impl<I, O, T> Scheduler<I, O, T> {
     /// Where timing is unknown or erratic, all that is known is how long the first in its class has waited already.
     pub fn forecast(&self, prospect: Prospect, now: Instant) -> Forecast {
         self.predict(prospect, now).unwrap_or_else(|| {
-            let first = self.queues[prospect.model].oldest_in(class_of(prospect.cost, prospect.patient));
+            let queue = &self.queues[prospect.model];
+            let first = queue.oldest_in(queue.class_of(prospect.cost, prospect.patient));
             let starts_in = first.map_or(Duration::ZERO, |job| now - self.jobs[&job].submitted);
             Forecast { starts_in, ends_in: Duration::ZERO, alone: Duration::ZERO }
         })
@@ -51,7 +52,8 @@ impl<I, O, T> Scheduler<I, O, T> {
 
     /// By rule 5, a backlog of another size or model delays a job by no more than the job's own class takes.
     fn predict(&self, Prospect { model, cost, patient, behind }: Prospect, now: Instant) -> Option<Forecast> {
-        let (queue, rate, class) = (&self.queues[model], self.best_rate(model)?, class_of(cost, patient));
+        let (queue, rate) = (&self.queues[model], self.best_rate(model)?);
+        let class = queue.class_of(cost, patient);
         let rivals = (0..self.queues.len()).filter(|&other| {
             other != model && self.queues[other].items() > 0 && self.serving(model).all(|(lane, _)| lane.serves(other))
         });

@@ -27,6 +27,10 @@ const OVERRUN: f64 = 20.0;
 /// A function that has been idle for this long may have become quicker than it was measured to be.
 const FRESH_TIME: Duration = Duration::from_secs(10);
 
+pub fn handover_seconds(items: usize, cost: u64) -> f64 {
+    HANDOVER_SECONDS + items as f64 * ITEM_SECONDS + cost as f64 * COST_SECONDS
+}
+
 /// How long a batch may run before its processor is killed.
 #[derive(Debug, Clone, Copy)]
 pub enum TimeLimit {
@@ -167,8 +171,8 @@ impl Lane {
             TimeLimit::Exactly(time) => time,
             TimeLimit::AtLeast(time) => time.max(Duration::from_secs_f64(OVERRUN * seconds)),
         });
-        let handover = HANDOVER_SECONDS + items as f64 * ITEM_SECONDS + cost as f64 * COST_SECONDS;
-        let lead = handover + 2.0 * curve.typical_error() * seconds;
+
+        let lead = handover_seconds(items, cost) + 2.0 * curve.typical_error() * seconds;
         let stage_after =
             (*can_stage && curve.rate().is_some() && seconds < SLOW_SECONDS).then(|| (seconds - lead).max(0.0));
         self.turns.charge(model, seconds);

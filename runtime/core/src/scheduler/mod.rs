@@ -27,7 +27,7 @@ pub use self::{
     curve::Curve,
     faults::FunctionRules,
     forecast::{Forecast, Prospect},
-    lane::{Profile, TimeLimit},
+    lane::{Profile, TimeLimit, handover_seconds},
     presence::{Comeback, Presence, no_processor},
     queue::size_class,
 };
@@ -124,7 +124,7 @@ impl<I, O, T> Scheduler<I, O, T> {
 
     pub fn submit(&mut self, job: Job<I>, tag: T, now: Instant) -> JobId {
         let Job { name, model, items, deadline, partial, patient } = job;
-        let class = queue::class_of(items.iter().flatten().map(|item| item.cost).sum(), patient);
+        let class = self.queues[model].class_of(items.iter().flatten().map(|item| item.cost).sum(), patient);
         let open = OpenJob {
             tag,
             name,

@@ -11,6 +11,8 @@ use crate::{Few, JobId};
 
 const SIZES: usize = 16;
 const CLASSES: usize = 2 * SIZES;
+/// Shorter texts are in this one's class. If they passed each other, the longer queries would make the tail.
+const QUERY_TOKENS: u64 = 63;
 
 /// An item's place in its job.
 #[derive(Debug, Clone, Copy)]
@@ -24,10 +26,6 @@ pub struct Slot {
 
 pub fn size_class(job_cost: u64) -> usize {
     (job_cost.max(1).ilog2() as usize / 2).min(SIZES - 1)
-}
-
-pub fn class_of(job_cost: u64, patient: bool) -> usize {
-    2 * size_class(job_cost) + usize::from(patient)
 }
 
 /// Jobs in order of arrival, each with its waiting items, last first.
@@ -77,6 +75,8 @@ pub struct ModelQueue<I> {
     pub suspects_went_last: bool,
     /// For how many more batches a short job is expected, because one has just passed bulk work.
     pub hurried_batches: u8,
+    /// Of the jobs in the last batch.
+    pub shortest_class: usize,
     pub is_function: bool,
     pub max_wait: Option<Duration>,
     pub retry_for: Duration,
@@ -99,11 +99,17 @@ impl<I> ModelQueue<I> {
             suspect_items: 0,
             suspects_went_last: false,
             hurried_batches: 0,
+            shortest_class: usize::MAX,
             is_function: function.is_some(),
             max_wait: function.as_ref().and_then(|rules| rules.max_wait),
             retry_for: function.as_ref().map_or(Duration::ZERO, |rules| rules.retry_for),
             known_good: KnownGood::new(function.and_then(|rules| rules.example)),
         }
+    }
+
+    pub fn class_of(&self, job_cost: u64, patient: bool) -> usize {
+        let cost = if self.is_function { job_cost } else { job_cost.max(QUERY_TOKENS) };
+        2 * size_class(cost) + usize::from(patient)
     }
 
     pub fn items(&self) -> usize {

@@ -1,5 +1,6 @@
 //! The scheduler's rules, in virtual time.
 
+mod against_others;
 mod forecast;
 mod functions;
 mod memory;
@@ -100,6 +101,28 @@ mod size {
     }
 
     #[test]
+    fn no_batch_is_under_the_least_cost_and_they_shrink_while_short_requests_pass() {
+        for (mut device, least, expected, hurried) in [(Device::cpu(), 512, 512, 512), (Device::gpu(), 512, 8192, 4096)]
+        {
+            device.profile.curve = device.profile.curve.with_least_cost(least);
+            let mut sim = Sim::new([device]);
+            sim.submit(&[16; 50_000]);
+            sim.run_for(ms(100.0));
+            assert!(
+                usual(&sim.launches, Launch::cost) == expected
+                    && sim.launches.iter().all(|launch| launch.cost() >= least)
+            );
+            for round in 0..40 {
+                let short = sim.submit(&[16]);
+                sim.run_until_ended(short);
+                assert!(round < 2 || sim.launches.iter().all(|launch| launch.cost() <= hurried));
+                sim.launches.clear();
+                sim.run_for(ms(0.1));
+            }
+        }
+    }
+
+    #[test]
     fn the_configured_maximum_holds() {
         let mut device = Device::gpu();
         device.profile.max_items = 5;
@@ -115,7 +138,7 @@ mod size {
         let jobs = [sim.submit(&[10, 2 * sim::MAX_COST, 10]), sim.submit(&[10])];
         sim.run_until_idle();
         assert_eq!(jobs.map(|job| sim.error(job)), [None, None]);
-        assert_eq!(sim.launches.iter().map(Launch::cost).collect::<Vec<_>>(), [20, 2 * sim::MAX_COST, 10]);
+        assert_eq!(sim.launches.iter().map(Launch::cost).collect::<Vec<_>>(), [10, 10, 2 * sim::MAX_COST, 10]);
     }
 }
 
@@ -213,8 +236,8 @@ mod fairness {
         for _ in 0..200 {
             let (sent, short) = (sim.elapsed(), sim.submit(&[16]));
             sim.run_until_ended(short);
-            // One batch of 256 takes 8 ms, and its own, of half that, 4.1.
-            assert!(sim.elapsed() - sent < ms(12.5), "{:?}", sim.elapsed() - sent);
+            // One batch of 256 takes 8 ms, and its own 0.8.
+            assert!(sim.elapsed() - sent < ms(9.0), "{:?}", sim.elapsed() - sent);
             sim.run_for(ms(0.1));
         }
     }

@@ -32,6 +32,11 @@ pub fn ms(milliseconds: f64) -> Duration {
     Duration::from_secs_f64(milliseconds / 1e3)
 }
 
+/// A line through the times of BERT-base on an H100.
+pub fn h100_bert_base_ms(tokens: u64) -> f64 {
+    0.55 + tokens as f64 / 3000.0
+}
+
 fn cost_of(inputs: &[Input]) -> u64 {
     inputs.iter().map(|input| input.cost).sum()
 }
@@ -100,6 +105,10 @@ impl Device {
     /// Thirty times as fast, and reaches 95% at 8,192.
     pub fn gpu() -> Self {
         Self::warm(|cost| 0.6 + 0.001 * cost as f64)
+    }
+
+    pub fn h100() -> Self {
+        Self::warm(h100_bert_base_ms)
     }
 }
 

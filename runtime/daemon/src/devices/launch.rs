@@ -30,6 +30,9 @@ use crate::{
 /// No CPU gains from a larger batch.
 const MAX_CPU_TOKENS: u64 = 16_384;
 
+/// Threads that each take their own inputs through the model are a sixth faster than those that share one's layers.
+const TOKENS_PER_THREAD: u64 = 160;
+
 /// The CPU's processor sees no other variable, so it inherits no secret.
 const INHERITED: [&str; 2] = ["LD_LIBRARY_PATH", "RUST_BACKTRACE"];
 
@@ -107,6 +110,14 @@ impl Launcher {
                     .chain(loaded.max_batch_size)
                     .min()
                     .map_or(usize::MAX, usize::from),
+                least_cost: match &program {
+                    Program::Cpu { threads } => {
+                        let image =
+                            example.filter(|example| !example.pixels.is_empty()).map(|image| image.ids.len() as u64);
+                        MAX_CPU_TOKENS.min(u64::from(threads.get()) * image.unwrap_or(TOKENS_PER_THREAD))
+                    }
+                    Program::Cuda { .. } => 0,
+                },
                 max_cost: if device == Device::Cpu { MAX_CPU_TOKENS } else { MAX_GPU_TOKENS },
                 is_steady: true,
                 time_limit: Some(loaded.time_limit(config)),
