@@ -57,7 +57,7 @@ enum Command {
         #[command(flatten)]
         overrides: Overrides,
     },
-    /// Time a model at each batch size
+    /// Time the models at each batch size, or load a running server
     Bench {
         #[command(flatten)]
         options: commands::bench::Options,
@@ -89,7 +89,7 @@ fn run(command: Command) -> anyhow::Result<()> {
         Command::Serve { file, overrides } => commands::serve::run(Config::load(file.config.as_deref(), &overrides)?),
         Command::Check { file, overrides } => commands::check(&Config::load(Some(&file), &overrides)?),
         Command::Bench { options, file, overrides } => {
-            commands::bench::run(&Config::load(file.config.as_deref(), &overrides)?, &options)
+            commands::bench::run(file.config.as_deref(), &overrides, &options)
         }
         Command::Processor => batchd_processor::cpu::run(),
         Command::Guard => Ok(batchd_core::child::guard()?),

@@ -21,6 +21,10 @@ impl fmt::Debug for ApiKey {
 impl Config {
     /// The digest of the key, if there is one. Digests are compared in constant time.
     pub fn key_digest(&self) -> Result<Option<blake3::Hash>> {
+        Ok(self.key()?.map(|key| blake3::hash(key.as_bytes())))
+    }
+
+    pub fn key(&self) -> Result<Option<String>> {
         let (key, source) = match (&self.api_key, &self.api_key_file) {
             (Some(_), Some(_)) => bail!("give `api_key` or `api_key_file`, and not both"),
             (Some(ApiKey(key)), None) => (key.clone(), "`api_key`".to_owned()),
@@ -33,7 +37,7 @@ impl Config {
         let key = key.trim();
         ensure!(!key.is_empty(), "{source} is empty");
         ensure!(key.bytes().all(|byte| byte.is_ascii_graphic()), "{source} must be one word of printable ASCII");
-        Ok(Some(blake3::hash(key.as_bytes())))
+        Ok(Some(key.to_owned()))
     }
 }
 

@@ -18,7 +18,7 @@ use super::{Device, Wants};
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct ModelConfig {
-    source: Option<String>,
+    pub source: Option<String>,
     revision: Option<String>,
     pub precision: Option<Precision>,
     pub prompt: Option<String>,
