@@ -1,6 +1,6 @@
 """Times batchd over HTTP beside the OpenVINO engine with no server, in turns, and prints a table in Markdown.
 
-usage: python ci/beside_openvino.py PATH_TO_BATCHD MODEL... --texts TEXTS.jsonl... --images IMAGE.jpg...
+usage: python ci/beside_openvino.py PATH_TO_BATCHD MODEL... --texts TEXTS.jsonl... --images IMAGE.jpg... [FLAG_OF_SERVE...]
 needs: pip install -r ci/requirements-reference.txt
 """
 
@@ -114,11 +114,11 @@ def post_all(url: str, bodies: list[bytes]) -> None:
         list(pool.map(lambda body: urllib.request.urlopen(f"{url}/v1/infer", body).read(), bodies))
 
 
-def compare(subject: Subject, url: str, file: Path) -> str:
+def compare(subject: Subject, url: str, file: Path, form: str) -> str:
     with urllib.request.urlopen(f"{url}/v1/status") as answer:
         items, choices = work_of(subject, file, json.load(answer)["models"][0]["max_tokens"])
     step = 4 if subject.takes_images else 16
-    options = {"top_k": 5} if subject.has_labels and subject.takes_images else {"encoding_format": "base64"}
+    options = {"top_k": 5} if subject.has_labels and subject.takes_images else {"encoding_format": form}
     bodies = [json.dumps({"input": items[at : at + step]} | options).encode() for at in range(0, len(items), step)]
     theirs = min((partial(subject.run, choice) for choice in choices), key=lambda run: min(seconds(run), seconds(run)))
     post_all(url, bodies)
@@ -133,11 +133,13 @@ def main() -> None:
     parser.add_argument("models", nargs="+")
     parser.add_argument("--texts", nargs="+", type=Path, default=[], help='JSON Lines with a "text"')
     parser.add_argument("--images", nargs="+", type=Path, default=[])
-    arguments = parser.parse_args()
+    parser.add_argument("--encoding-format", default="base64")
+    arguments, flags = parser.parse_known_args()
     for subject in map(Subject, arguments.models):
-        with serving(arguments.batchd, "--model", subject.name) as url:
+        with serving(arguments.batchd, "--model", subject.name, *flags) as url:
             files = arguments.images if subject.takes_images else arguments.texts
-            print("|", " | ".join([subject.name, *(compare(subject, url, file) for file in files)]), "|", flush=True)
+            cells = [compare(subject, url, file, arguments.encoding_format) for file in files]
+            print("|", " | ".join([subject.name, *cells]), "|", flush=True)
 
 
 if __name__ == "__main__":

@@ -92,14 +92,12 @@ def status(url: str) -> Any:
         return json.load(answer)
 
 
-def run(*command: object, stdin: str = "", **variables: str) -> str:
+def run(*command: object, **variables: str) -> str:
     """What a command prints. If it fails, the error has the end of all that it wrote."""
     words = list(map(str, command))
-    with Popen(
-        words, stdin=PIPE, stdout=PIPE, stderr=PIPE, text=True, env=os.environ | variables, start_new_session=True
-    ) as child:
+    with Popen(words, stdout=PIPE, stderr=PIPE, text=True, env=os.environ | variables, start_new_session=True) as child:
         try:
-            output, errors = child.communicate(stdin)
+            output, errors = child.communicate()
         except BaseException:
             # The daemons that it started would stay on the GPU during the later steps.
             os.killpg(child.pid, signal.SIGKILL)

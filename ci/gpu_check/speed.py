@@ -1,7 +1,6 @@
 """The steps that measure."""
 
 import json
-import sys
 import time
 from typing import Any
 
@@ -26,8 +25,13 @@ def texts_of_128_tokens(count: int) -> list[str]:
 def load(host: Host, url: str, texts: list[str], texts_per_request: int, connections: int) -> Any:
     if host.is_simulated:
         texts_per_request, connections = 1, min(connections, 2)
-    order = {"url": url, "texts": texts, "per_request": texts_per_request, "connections": connections, "seconds": 4}
-    return json.loads(run(sys.executable, BUNDLE / "load.py", stdin=json.dumps(order)))
+    file = host.folder / "load.jsonl"
+    file.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+    pace = ["--concurrency", connections, "--items-per-request", texts_per_request]
+    (row,) = json.loads(run(BATCHD, "bench", "--json", "--server", url, "--input", file, *pace))
+    if row["errors"]:
+        raise RuntimeError(row["first_error"])
+    return row
 
 
 def library_texts_per_second(host: Host, name: str) -> float:
@@ -49,12 +53,12 @@ def over_http(host: Host) -> str:
     rows: list[list[object]] = []
     for name in SHAPES:
         with host.serve(name) as url:
-            lone_ms = load(host, url, [QUERY], 1, 1)["median_ms"]
+            lone_ms = load(host, url, [QUERY], 1, 1)["p50_ms"]
             rate = load(host, url, texts_of_128_tokens(512), 64, 32)["tokens_per_s"]
             real = load(host, url, host.texts, 64, 32)
             shown = status(url)
         library, target_ms = library_texts_per_second(host, name), TARGET_LONE_MS.get(name)
-        ratio, processor = real["texts_per_s"] / library, shown["processors"][0]
+        ratio, processor = real["items_per_s"] / library, shown["processors"][0]
         rows += [
             [
                 name,
@@ -65,8 +69,8 @@ def over_http(host: Host) -> str:
             ],
             [
                 name,
-                f"texts/s of real text ({real['tokens_per_s'] / real['texts_per_s']:.0f} tokens each)",
-                f"{real['texts_per_s']:,.1f}",
+                f"texts/s of real text ({real['tokens_per_s'] / real['items_per_s']:.0f} tokens each)",
+                f"{real['items_per_s']:,.1f}",
                 "",
                 "",
             ],
@@ -89,7 +93,7 @@ def over_http(host: Host) -> str:
             ],
             [name, "peak GPU memory, MiB", processor["peak_gpu_memory_bytes"] >> 20, "", ""],
         ]
-    method = "32 connections send 64 texts each to `/v1/embeddings` for 4 s, after 2 s of the same, and ask for base64."
+    method = "32 connections send 64 texts each to `/v1/embeddings` for 5 s, after 1 s of the same, and ask for base64."
     return f"{method}\n\n{table(['Shape', 'Measure', 'Result', 'Target on an H100', ''], rows)}"
 
 
@@ -97,7 +101,19 @@ def batch_sizes(host: Host) -> str:
     texts = host.folder / "128-tokens.txt"
     texts.write_text("\n".join(texts_of_128_tokens(512)))
     sizes = "1,2" if host.is_simulated else "1,4,16,32,64,128,256,512"
-    command = [BATCHD, "bench", "--device", "cuda:0", "--input", texts, "--batch-sizes", sizes, "--model"]
+    command = [
+        BATCHD,
+        "bench",
+        "--device",
+        "cuda:0",
+        "--input",
+        texts,
+        "--batch-sizes",
+        sizes,
+        "--repeats",
+        1,
+        "--model",
+    ]
     return "\n\n".join(
         f"{name}, 128 tokens a text:\n\n```text\n{run(*command, host.model(name))}```" for name in SHAPES
     )
