@@ -105,6 +105,19 @@ impl Daemon {
         self.send("GET", path, b"")
     }
 
+    /// The body of an answer that need not be JSON.
+    pub fn text(&self, path: &str) -> String {
+        self.text_with(path, "")
+    }
+
+    #[track_caller]
+    pub fn text_with(&self, path: &str, key: &str) -> String {
+        let request = self.agent.get(format!("http://{}{path}", self.address));
+        let mut answer = request.header("Authorization", key).call().unwrap();
+        assert_eq!(answer.status(), 200);
+        answer.body_mut().read_to_string().unwrap()
+    }
+
     pub fn delete(&self, path: &str) -> Reply {
         self.send("DELETE", path, b"")
     }

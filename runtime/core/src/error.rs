@@ -4,8 +4,10 @@ use std::io;
 
 use serde::{Deserialize, Serialize};
 
+use crate::ProcessorId;
+
 /// The stable name of an error. Callers branch on it.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Code {
     InvalidRequest,
@@ -72,11 +74,14 @@ pub struct Error {
     /// For a refusal under load, about how many seconds it will last.
     #[serde(skip)]
     pub retry_after_s: Option<u16>,
+    /// Where it happened. It is narrow, since every item has room for an error.
+    #[serde(skip)]
+    pub processor: Option<u32>,
 }
 
 impl Error {
     pub fn new(code: Code, message: impl Into<String>) -> Self {
-        Self { code, message: message.into(), index: None, retry_after_s: None }
+        Self { code, message: message.into(), index: None, retry_after_s: None, processor: None }
     }
 
     /// For a message that a user's code made, which may be of any length.
@@ -87,13 +92,13 @@ impl Error {
     }
 
     /// For the item that a processor was running when it died.
-    pub(crate) fn of_death(death: &io::Error) -> Self {
+    pub(crate) fn of_death(death: &io::Error, processor: ProcessorId) -> Self {
         let code = match death.kind() {
             io::ErrorKind::TimedOut => Code::TimedOut,
             io::ErrorKind::OutOfMemory => Code::OutOfMemory,
             _ => Code::ProcessorCrashed,
         };
-        Self::in_short(code, &death.to_string())
+        Self { processor: Some(processor as u32), ..Self::in_short(code, &death.to_string()) }
     }
 
     pub fn at(self, index: usize) -> Self {

@@ -8,7 +8,7 @@ use std::{
 };
 
 use crate::{
-    Error, ModelId, Processor, ProcessorId, WarmProcessor,
+    BatchReport, Code, Error, ModelId, Processor, ProcessorId, WarmProcessor,
     runtime::Shared,
     scheduler::{Batch, Comeback, Next},
 };
@@ -44,6 +44,8 @@ pub(crate) struct Executor<I, O> {
     pub shared: Arc<Shared<I, O>>,
     /// Of the latest processor.
     pub load_time: Duration,
+    /// When the oldest batch that it holds began to run.
+    pub running_since: Instant,
 }
 
 impl<I: Send + 'static, O: Send + 'static> Executor<I, O> {
@@ -59,7 +61,12 @@ impl<I: Send + 'static, O: Send + 'static> Executor<I, O> {
             let (mut held, since) = (VecDeque::new(), Instant::now());
             let ending = self.serve(&mut *processor, &mut held);
             self.log(&ending, processor.pid(), held.front());
-            let crash = ending.as_ref().err().map(Error::of_death);
+            let crash = ending.as_ref().err().map(|death| Error::of_death(death, self.id));
+            if let Some(batch) = held.front() {
+                let ended =
+                    Error::new(Code::Cancelled, "batchd ended it: nobody wanted it, or it was a probe that hung");
+                self.report(batch, self.running_since.elapsed(), crash.as_ref().or(Some(&ended)));
+            }
             let comeback = self.shared.change(|state| state.processor_down(self.id, held.into(), crash));
             drop(processor);
             exile = match comeback {
@@ -75,6 +82,13 @@ impl<I: Send + 'static, O: Send + 'static> Executor<I, O> {
                     exile
                 }
             };
+        }
+    }
+
+    fn report(&self, batch: &Batch<I>, took: Duration, error: Option<&Error>) {
+        if let Some(observer) = &self.shared.observer {
+            let (model, items) = (&self.shared.models[batch.model()], batch.inputs().len());
+            observer(BatchReport { processor: self.id, model, items, took, error });
         }
     }
 
@@ -134,14 +148,14 @@ impl<I: Send + 'static, O: Send + 'static> Executor<I, O> {
         self.launch()
     }
 
-    fn serve(&self, processor: &mut dyn Processor<I, O>, held: &mut VecDeque<Batch<I>>) -> io::Result<Ending> {
+    fn serve(&mut self, processor: &mut dyn Processor<I, O>, held: &mut VecDeque<Batch<I>>) -> io::Result<Ending> {
         let mut landed = None;
         loop {
             let next = self.shared.change(|state| {
                 if let Some((batch, finished)) = landed.take() {
                     state.complete(self.id, batch, finished);
                 }
-                state.next_batch(self.id)
+                state.next_batch(self.id, held.front().map(|batch| (batch.model(), self.running_since)))
             });
             match next {
                 None => return Ok(Ending::Stopped),
@@ -150,17 +164,26 @@ impl<I: Send + 'static, O: Send + 'static> Executor<I, O> {
                 Some(Next::Run(batch)) => {
                     if held.is_empty() {
                         processor.allow(batch.time_limit());
+                        self.running_since = Instant::now();
                     }
                     let started = processor.start(batch.model(), batch.inputs());
                     held.push_back(batch);
                     started?;
                 }
                 Some(Next::Wait { until, .. }) => {
-                    let Some(finished) = processor.wait(until)? else { continue };
+                    let Some(mut finished) = processor.wait(until)? else { continue };
                     let items = finished.outputs.len();
                     let batch = held.pop_front_if(|batch| batch.inputs().len() == items);
                     let batch = batch.ok_or_else(|| io::Error::other("it gave the wrong number of outputs"))?;
                     processor.allow(held.front().and_then(Batch::time_limit));
+                    self.running_since = Instant::now();
+                    let errors = finished.outputs.iter_mut().filter_map(|output| output.as_mut().err());
+                    errors.for_each(|error| error.processor = Some(self.id as u32));
+                    self.report(
+                        &batch,
+                        finished.took,
+                        finished.outputs.iter().find_map(|output| output.as_ref().err()),
+                    );
                     if finished.ran_out_of_memory() {
                         tracing::warn!(
                             processor = self.spec.name,

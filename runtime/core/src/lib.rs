@@ -30,7 +30,7 @@ pub mod nvml;
 mod plan;
 pub mod platform;
 mod processor;
-
+mod report;
 mod runtime;
 pub mod scheduler;
 pub mod telemetry;
@@ -42,7 +42,7 @@ pub use job::{Few, Item, Job, JobId, ModelId, Outcome, ProcessorId, Progress, Se
 pub use library::{BatchFunction, Batcher, BatcherStatus, BoxError, Drained, IntoOutputs, Options, Pending};
 pub use plan::{Plan, Run, Running, Terms};
 pub use processor::{Finished, GpuMemory, Outputs, Processor, Waker, run_batch};
-
+pub use report::{BatchReport, Observer};
 pub use runtime::{ProcessorState, ProcessorStatus, Runtime, Status, Ticket, by_deadline};
 pub use warm_up::{ServedModel, WarmProcessor};
 

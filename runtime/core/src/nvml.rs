@@ -8,7 +8,7 @@ use std::{
 
 use nvml_wrapper::{Device, Nvml, enum_wrappers::device::TemperatureSensor, enums::device::UsedGpuMemory};
 use parking_lot::{Condvar, Mutex};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::telemetry::SAMPLE_INTERVAL;
 
@@ -23,20 +23,20 @@ fn in_background<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) {
 }
 
 /// A reading that is not available is absent.
-#[derive(Debug, Clone, Copy, Default, Serialize)]
+#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
 pub struct GpuReadings {
     #[serde(skip_serializing_if = "Option::is_none")]
-    memory_total_bytes: Option<u64>,
+    pub memory_total_bytes: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    memory_used_bytes: Option<u64>,
+    pub memory_used_bytes: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    memory_free_bytes: Option<u64>,
+    pub memory_free_bytes: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    utilization_percent: Option<u32>,
+    pub utilization_percent: Option<u32>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    temperature_celsius: Option<u32>,
+    pub temperature_celsius: Option<u32>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    power_watts: Option<f64>,
+    pub power_watts: Option<f64>,
 }
 
 #[derive(Debug, Clone, Default)]

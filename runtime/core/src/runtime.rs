@@ -8,12 +8,12 @@ use std::{
 };
 
 use parking_lot::{Condvar, Mutex};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use tokio::sync::oneshot;
 
 use crate::{
-    Code, Error, ExecutorSpec, Few, Finished, GpuMemory, Job, JobId, ModelId, Outcome, Processor, ProcessorId,
-    Progress, Waker,
+    Code, Error, ExecutorSpec, Few, Finished, GpuMemory, Job, JobId, ModelId, Observer, Outcome, Processor,
+    ProcessorId, Progress, Waker,
     executor::Executor,
     scheduler::{
         Batch, BatchCosts, Comeback, Forecast, FunctionRules, ModelCounts, Next, Presence, Profile, Prospect, Scheduler,
@@ -28,6 +28,7 @@ pub struct Runtime<I, O> {
 pub(crate) struct Shared<I, O> {
     /// Their names, for the log.
     pub models: Vec<String>,
+    pub observer: Option<Observer>,
     state: Mutex<State<I, O>>,
     /// Of the phase, of a processor's presence, and while closing, of the last job's end.
     changed: Condvar,
@@ -52,9 +53,12 @@ enum Phase {
 /// One executor's place in the runtime.
 #[derive(Default)]
 struct Seat {
+    name: String,
     /// Its processor's PID and waker, while that is up.
     processor: Option<(u32, Waker)>,
     wants_work: bool,
+    /// The model of the batch that it runs, and since when.
+    running: Option<(ModelId, Instant)>,
     launches: u64,
     /// By the processor's own account, now and at peak.
     gpu_bytes: Option<(u64, u64)>,
@@ -71,7 +75,7 @@ impl Seat {
     }
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum ProcessorState {
     Idle,
@@ -87,9 +91,12 @@ pub enum ProcessorState {
 
 #[derive(Debug)]
 pub struct ProcessorStatus {
+    pub name: String,
     pub pid: Option<u32>,
     pub state: ProcessorState,
     pub restarts: u64,
+    /// The model of the batch that it runs, and since when.
+    pub running: Option<(ModelId, Instant)>,
     /// By its own account, the GPU memory that it holds, now and at peak.
     pub gpu_bytes: Option<(u64, u64)>,
     /// By model.
@@ -100,6 +107,8 @@ pub struct ProcessorStatus {
 pub struct Status {
     pub open_jobs: usize,
     pub models: Vec<ModelCounts>,
+    /// By model, the cost that is predicted to be served in a second.
+    pub rates: Vec<Option<f64>>,
     pub processors: Vec<ProcessorStatus>,
 }
 
@@ -150,7 +159,8 @@ impl<I, O> State<I, O> {
     }
 
     /// `None` tells the executor to stop.
-    pub fn next_batch(&mut self, id: ProcessorId) -> Option<Next<I>> {
+    pub fn next_batch(&mut self, id: ProcessorId, running: Option<(ModelId, Instant)>) -> Option<Next<I>> {
+        self.seats[id].running = running;
         let next = (self.phase < Phase::Stopping).then(|| self.scheduler.next_batch(id, Instant::now()))?;
         self.seats[id].wants_work = matches!(next, Next::Wait { has_room: true, .. });
         Some(next)
@@ -180,7 +190,7 @@ impl<I, O> State<I, O> {
 
     pub fn processor_down(&mut self, id: ProcessorId, held: Vec<Batch<I>>, crash: Option<Error>) -> Comeback {
         let comeback = self.scheduler.processor_down(id, held, crash, Instant::now());
-        self.seats[id].processor = None;
+        (self.seats[id].processor, self.seats[id].running) = (None, None);
         self.seats[id].account(None);
         self.note_presence();
         comeback
@@ -205,11 +215,11 @@ impl<I, O> State<I, O> {
 
 impl<I: Send + 'static, O: Send + 'static> Runtime<I, O> {
     /// `models` has each model's name, and its rules unless it is a built-in one. There is no processor yet.
-    pub fn new(models: Vec<(String, Option<FunctionRules<I>>)>) -> Self {
+    pub fn new(models: Vec<(String, Option<FunctionRules<I>>)>, observer: Option<Observer>) -> Self {
         let (models, rules) = models.into_iter().unzip();
         let (scheduler, seats) = (Scheduler::new(rules), Vec::new());
         let state = State { scheduler, seats, phase: Phase::Serving, to_wake: Few::new(), presence_changed: false };
-        let shared = Shared { models, state: Mutex::new(state), changed: Condvar::new() };
+        let shared = Shared { models, observer, state: Mutex::new(state), changed: Condvar::new() };
         Self { shared: Arc::new(shared), threads: Mutex::default() }
     }
 
@@ -219,11 +229,11 @@ impl<I: Send + 'static, O: Send + 'static> Runtime<I, O> {
         let (count, (report, reports)) = (executors.len(), flume::bounded(executors.len()));
         for spec in executors {
             let id = self.shared.change(|state| {
-                state.seats.push(Seat::default());
+                state.seats.push(Seat { name: spec.name.clone(), ..Seat::default() });
                 state.scheduler.add_processor(spec.stands_in_for.clone())
             });
             let (shared, report) = (self.shared.clone(), report.clone());
-            let executor = Executor { id, spec, shared, load_time: Duration::ZERO };
+            let executor = Executor { id, spec, shared, load_time: Duration::ZERO, running_since: Instant::now() };
             let thread = std::thread::Builder::new().name(format!("executor-{id}"));
             self.threads.lock().push(thread.spawn(move || executor.run(report))?);
         }
@@ -293,6 +303,8 @@ impl<I, O> Runtime<I, O> {
         let state = self.shared.state.lock();
         let scheduler = &state.scheduler;
         let processor = |(id, seat): (ProcessorId, &Seat)| ProcessorStatus {
+            name: seat.name.clone(),
+            running: seat.running,
             pid: seat.processor.as_ref().map(|(pid, _)| *pid),
             state: match scheduler.presence(id) {
                 Presence::Starting { .. } => ProcessorState::Restarting,
@@ -307,7 +319,8 @@ impl<I, O> Runtime<I, O> {
             batch_costs: scheduler.batch_costs(id, Instant::now()),
         };
         let processors = state.seats.iter().enumerate().map(processor).collect();
-        Status { open_jobs: scheduler.open_jobs(), models: scheduler.counts(), processors }
+        let rates = (0..self.shared.models.len()).map(|model| scheduler.likely_rate(model)).collect();
+        Status { open_jobs: scheduler.open_jobs(), models: scheduler.counts(), rates, processors }
     }
 
     pub fn stop_waiting_for_full_batches(&self) {

@@ -6,7 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use sysinfo::{Pid, ProcessRefreshKind, ProcessesToUpdate, System};
 
 use crate::platform;
@@ -14,16 +14,32 @@ use crate::platform;
 /// How often [`Meter::sample`] is to be called. CPU use is an average over one to two of these.
 pub const SAMPLE_INTERVAL: Duration = Duration::from_secs(1);
 
-/// The memory that this process could still take, within its cgroup's limit. The page cache counts as free.
+/// The machine's memory, within this process's cgroup's limit. The page cache counts as free.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub struct Memory {
+    pub memory_total_bytes: u64,
+    pub memory_free_bytes: u64,
+}
+
+impl Memory {
+    pub fn read() -> io::Result<Self> {
+        let mut system = System::new().map_err(io::Error::other)?;
+        system.refresh_memory();
+        let (total, used) = system.cgroup_limits().map_or((u64::MAX, 0), |limits| (limits.total_memory, limits.rss));
+        Ok(Self {
+            memory_total_bytes: system.total_memory().min(total),
+            memory_free_bytes: system.available_memory().min(total.saturating_sub(used)),
+        })
+    }
+}
+
+/// The memory that this process could still take.
 pub fn free_memory_bytes() -> io::Result<u64> {
-    let mut system = System::new().map_err(io::Error::other)?;
-    system.refresh_memory();
-    let in_cgroup = system.cgroup_limits().map(|limits| limits.total_memory.saturating_sub(limits.rss));
-    Ok(system.available_memory().min(in_cgroup.unwrap_or(u64::MAX)))
+    Ok(Memory::read()?.memory_free_bytes)
 }
 
 /// A reading that is not available is absent.
-#[derive(Debug, Clone, Copy, Default, Serialize)]
+#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
 pub struct Usage {
     /// 100 is one core.
     #[serde(skip_serializing_if = "Option::is_none")]

@@ -1,7 +1,7 @@
 //! The models that are loaded, and the names that callers know them by.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     fs,
     num::{NonZeroU16, NonZeroUsize},
     path::PathBuf,
@@ -89,6 +89,8 @@ pub struct NamedModel {
     pub kind: Kind,
     /// Of everything that decides its answers, as far as batchd can see.
     pub fingerprint: String,
+    /// Those that it requires of a device. A pipeline has those of all its steps.
+    pub labels: Arc<[String]>,
 }
 
 pub enum Kind {
@@ -135,7 +137,13 @@ impl Catalog {
     }
 
     fn name(&mut self, name: &str, kind: Kind, fingerprint: blake3::Hash) {
-        let named = NamedModel { name: name.into(), kind, fingerprint: fingerprint.to_hex()[..16].to_owned() };
+        let labels: BTreeSet<_> = match &kind {
+            Kind::BuiltIn { id, .. } => self.loaded[*id].identity.wants.labels.iter().collect(),
+            Kind::Function(function) => function.wants.labels.iter().collect(),
+            Kind::Pipeline(pipeline) => pipeline.steps().iter().flat_map(|step| &*step.model.labels).collect(),
+        };
+        let labels = labels.into_iter().cloned().collect();
+        let named = NamedModel { name: name.into(), kind, fingerprint: fingerprint.to_hex()[..16].to_owned(), labels };
         self.names.insert(name.to_owned(), Arc::new(named));
     }
 

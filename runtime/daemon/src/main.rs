@@ -4,14 +4,17 @@ mod admission;
 mod answer;
 mod budget;
 mod catalog;
+mod client;
 mod commands;
 mod config;
 mod devices;
+mod history;
 mod intake;
 mod items;
 mod json;
 mod ledger;
 mod logging;
+mod metrics;
 mod node;
 mod output;
 mod pipeline;
@@ -19,12 +22,14 @@ mod pool;
 mod prepare;
 mod routes;
 mod server;
+mod status;
 mod store;
+mod systemd;
 mod value;
 
 use std::{path::PathBuf, process::ExitCode};
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::config::{Config, Overrides};
 
@@ -57,6 +62,8 @@ enum Command {
         #[command(flatten)]
         overrides: Overrides,
     },
+    /// Show what a running daemon is doing
+    Status(commands::status::Options),
     /// Time a model at each batch size
     Bench {
         #[command(flatten)]
@@ -66,6 +73,8 @@ enum Command {
         #[command(flatten)]
         overrides: Overrides,
     },
+    /// Print a script that completes these commands in a shell
+    Completions { shell: clap_complete::Shell },
     /// The child process that `serve` and `bench` start
     #[command(hide = true)]
     Processor,
@@ -88,6 +97,8 @@ fn run(command: Command) -> anyhow::Result<()> {
     match command {
         Command::Serve { file, overrides } => commands::serve::run(Config::load(file.config.as_deref(), &overrides)?),
         Command::Check { file, overrides } => commands::check(&Config::load(Some(&file), &overrides)?),
+        Command::Status(options) => commands::status::run(&options),
+        Command::Completions { shell } => commands::completions(shell, Cli::command()),
         Command::Bench { options, file, overrides } => {
             commands::bench::run(&Config::load(file.config.as_deref(), &overrides)?, &options)
         }

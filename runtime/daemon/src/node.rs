@@ -1,6 +1,7 @@
 //! Everything that a serving daemon holds.
 
 use std::{
+    collections::BTreeMap,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -9,7 +10,6 @@ use anyhow::Result;
 use batchd_core::{
     Runtime,
     nvml::GpuWatch,
-    scheduler::ModelCounts,
     telemetry::{Meter, SAMPLE_INTERVAL},
 };
 
@@ -20,6 +20,9 @@ use crate::{
     catalog::Catalog,
     config::Config,
     devices::{self, DeviceRecord, Placement},
+    history::History,
+    ledger::Ledger,
+    status::Status,
     value::{Input, Output},
 };
 
@@ -27,6 +30,9 @@ use crate::{
 const FIRST_SAMPLE_WAIT: Duration = Duration::from_millis(500);
 
 pub struct Node {
+    pub config: Config,
+    /// It outlives the node.
+    pub history: Arc<History>,
     pub catalog: Catalog,
     pub placement: Placement,
     /// For each of the placement's devices that is a GPU.
@@ -49,16 +55,18 @@ pub struct Node {
 
 impl Node {
     /// Blocks until every model can be served.
-    pub fn start(config: &Config) -> Result<Self> {
+    pub fn start(config: &Config, history: Arc<History>) -> Result<Self> {
         let catalog = Catalog::read(config)?;
         let (placement, executors) = devices::place(config, &catalog)?;
-        let runtime = Arc::new(Runtime::new(catalog.rules()));
+        let runtime = Arc::new(Runtime::new(catalog.rules(), Some(history.observer())));
         runtime.add(executors)?;
         let watch = |record: &DeviceRecord| Some(GpuWatch::start(record.gpu.as_ref()?.uuid.clone()));
         let gpu_watches: Vec<_> = placement.devices.iter().map(watch).collect();
         let until = Instant::now() + FIRST_SAMPLE_WAIT;
         gpu_watches.iter().flatten().for_each(|watch| watch.await_first_sample(until));
         let node = Self {
+            config: config.clone(),
+            history,
             catalog,
             placement,
             gpu_watches,
@@ -75,37 +83,37 @@ impl Node {
             client_timeout: config.client_timeout,
             started: Instant::now(),
         };
-        node.sample();
+        node.sample_processes();
         Ok(node)
     }
 
-    fn sample(&self) -> Vec<ModelCounts> {
+    fn sample_processes(&self) {
         let status = self.runtime.status();
         let processors = status.processors.iter().filter_map(|processor| processor.pid);
         self.meter.lock().sample(processors.chain([std::process::id()]));
-        status.models
     }
 
-    /// Samples CPU use, and logs each active model's work. It never returns.
-    pub async fn keep_house(&self, log_interval: Duration) {
-        let (mut logged_at, mut logged) =
-            (Instant::now(), vec![ModelCounts::default(); self.runtime.status().models.len()]);
+    /// Samples the node for its history, and logs each active model's work. It never returns.
+    pub async fn keep_house(&self, ledger: &Ledger) {
+        let (mut logged_at, mut logged) = (Instant::now(), BTreeMap::<String, (u64, u64)>::new());
         loop {
-            tokio::time::sleep(SAMPLE_INTERVAL).await;
-
-            let counts = self.sample();
-            if logged_at.elapsed() < log_interval {
-                continue;
-            }
-            for (model, (now, before)) in counts.iter().zip(&logged).enumerate() {
-                let (items_served, items_waiting) = (now.served_items - before.served_items, now.waiting_items);
-                if items_served > 0 || items_waiting > 0 {
-                    let mean = items_served as f64 / (now.batches - before.batches).max(1) as f64;
-                    let (model, mean_batch_size) = (self.catalog.name_of(model), (mean * 10.0).round() / 10.0);
-                    tracing::info!(model, items_served, mean_batch_size, items_waiting, "activity");
+            let status = Status::take(self, ledger);
+            self.history.sample(&status);
+            if logged_at.elapsed() >= self.config.log_interval {
+                for (model, queue) in status.queues() {
+                    let (items, batches) = logged.get(model).copied().unwrap_or_default();
+                    let (items_served, items_waiting) = (queue.items_served.saturating_sub(items), queue.items_waiting);
+                    if items_served > 0 || items_waiting > 0 {
+                        let mean = items_served as f64 / queue.batches.saturating_sub(batches).max(1) as f64;
+                        let mean_batch_size = (mean * 10.0).round() / 10.0;
+                        tracing::info!(model, items_served, mean_batch_size, items_waiting, "activity");
+                    }
+                    logged.insert(model.to_owned(), (queue.items_served, queue.batches));
                 }
+                logged_at = Instant::now();
             }
-            (logged_at, logged) = (Instant::now(), counts);
+            tokio::time::sleep(SAMPLE_INTERVAL).await;
+            self.sample_processes();
         }
     }
 }

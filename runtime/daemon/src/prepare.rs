@@ -16,6 +16,7 @@ use crate::{
     admission::Demand,
     budget::Reservation,
     catalog::{Kind, NamedModel},
+    history::Subject,
     intake::{Intake, Options, Tally},
     items::{Given, Inputs, List, read_values},
     node::Node,
@@ -78,6 +79,8 @@ pub struct About {
     pub tally: Arc<Tally>,
     pub shape: Option<Shape>,
     pub format: Format,
+    /// When its body had arrived, or when it left the store.
+    pub began: Instant,
 }
 
 /// A request that is valid, and has not been tokenised.
@@ -113,7 +116,7 @@ pub struct Admitted {
 }
 
 impl<'a> Ask<'a> {
-    pub fn check(self, node: &'a Arc<Node>) -> Result<Checked<'a>, Error> {
+    pub fn check(self, node: &'a Arc<Node>, began: Instant) -> Result<Checked<'a>, Error> {
         let Self { model, input, id, group, timeout_ms, partial, outputs, encoding_format, .. } = self;
         let Self { truncate, truncation_direction, prompt_name, dimensions, normalize, raw_scores, top_k, .. } = self;
         let Self { most_second_tokens, allows_single, .. } = self;
@@ -143,7 +146,8 @@ impl<'a> Ask<'a> {
             (partial == Some(true), encoding_format.unwrap_or_default(), id.is_some());
         // These rise with time, so the store's index grows at one end.
         let id = id.unwrap_or_else(|| (&*uuid::Uuid::now_v7().hyphenated().encode_lower(&mut [0; 36])).into());
-        let mut about = About { id, group, model: named.clone(), partial, tally: Arc::default(), shape: None, format };
+        let mut about =
+            About { id, group, model: named.clone(), partial, tally: Arc::default(), shape: None, format, began };
 
         let mut input_bytes = input.as_json().map_or(0, |json| json.get().len() as u64);
         // One huge output must not make a request look too large ever to fit.
@@ -199,14 +203,9 @@ impl<'a> Ask<'a> {
 
     /// For a caller who waits. A refusal comes before any tokenising.
     pub fn admit(self, node: &'a Arc<Node>, received: Instant) -> Result<Admitted, Error> {
-        let checked = self.check(node)?;
-        let (terms, demand) = (Terms { deadline: checked.deadline(received), patient: false }, checked.demand.clone());
-        let bytes = REQUEST_BYTES + checked.input_bytes + checked.output_bytes;
-        let reservation = node.pending.reserve(checked.about.model.id(), bytes)?.into();
-        demand.admit(node, terms, 0)?;
-        let digest = checked.has_callers_id.then(|| checked.digest());
-        let (about, plan) = checked.prepare(node, terms.deadline)?;
-        Ok(Admitted { about, plan, terms, demand, digest, reservation })
+        let checked = self.check(node, received)?;
+        let subject = Subject::of(&checked.about);
+        checked.admit(node).inspect_err(|error| subject.record_refusal(node, error))
     }
 }
 
@@ -224,8 +223,18 @@ fn note(hasher: &mut blake3::Hasher, content: impl serde::Serialize) {
 }
 
 impl Checked<'_> {
-    pub fn deadline(&self, received: Instant) -> Option<Instant> {
-        received.checked_add(self.timeout?)
+    pub fn deadline(&self) -> Option<Instant> {
+        self.about.began.checked_add(self.timeout?)
+    }
+
+    fn admit(self, node: &Node) -> Result<Admitted, Error> {
+        let (terms, demand) = (Terms { deadline: self.deadline(), patient: false }, self.demand.clone());
+        let bytes = REQUEST_BYTES + self.input_bytes + self.output_bytes;
+        let reservation = node.pending.reserve(self.about.model.id(), bytes)?.into();
+        demand.admit(node, terms, 0)?;
+        let digest = self.has_callers_id.then(|| self.digest());
+        let (about, plan) = self.prepare(node, terms.deadline)?;
+        Ok(Admitted { about, plan, terms, demand, digest, reservation })
     }
 
     /// Of all that decides the answer and where it is found. Stores hold digests, so changing this changes their format.

@@ -87,7 +87,7 @@ impl<I: Send + 'static, O: Send + Sync + 'static> Batcher<I, O> {
 
     pub fn with_options(options: Options, function: impl BatchFunction<I, Output = O>) -> Self {
         let rules = FunctionRules { max_wait: options.max_wait, retry_for: options.retry_for, example: None };
-        let runtime = Arc::new(Runtime::new(vec![("the function".into(), Some(rules))]));
+        let runtime = Arc::new(Runtime::new(vec![("the function".into(), Some(rules))], None));
         let results = ResultMap::new(runtime.clone(), &options);
         let batcher = Self { runtime, results, options, hasher: RandomState::new() };
         batcher.add_worker(function);

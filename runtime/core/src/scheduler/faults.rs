@@ -102,7 +102,7 @@ impl<I, O, T> Scheduler<I, O, T> {
             return match slot.strikes < MOST_CRASHES {
                 true => self.suspect(model, vec![(slot, input)]),
                 false if self.posts[processor].may_convict(now) => {
-                    self.convict(model, slot, Error::new(error.code, message), now)
+                    self.convict(model, slot, Error { message, ..error }, now)
                 }
                 false => {
                     self.end(slot.job, Error::new(Code::Unavailable, "the model's processor is failing on every input"))

@@ -40,6 +40,14 @@ impl<I, O, T> Scheduler<I, O, T> {
             .filter(|&rate| rate > 0.0)
     }
 
+    /// The cost that its processors are predicted to serve in a second, however erratic they are.
+    pub fn likely_rate(&self, model: ModelId) -> Option<f64> {
+        let of_one = |(_, Profile { curve, .. }): (_, &Profile)| {
+            curve.chosen_cost() as f64 / curve.predict_seconds(curve.chosen_cost())
+        };
+        self.serving(model).map(of_one).filter(|rate| rate.is_finite()).reduce(|sum, rate| sum + rate)
+    }
+
     /// Where timing is unknown or erratic, all that is known is how long the first in its class has waited already.
     pub fn forecast(&self, prospect: Prospect, now: Instant) -> Forecast {
         self.predict(prospect, now).unwrap_or_else(|| {

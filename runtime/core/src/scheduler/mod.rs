@@ -64,6 +64,8 @@ pub struct ModelCounts {
     pub waiting_items: usize,
     pub waiting_cost: u64,
     pub served_items: u64,
+    /// Of all the batches that gave outputs.
+    pub served_cost: u64,
     pub batches: u64,
 }
 
@@ -95,8 +97,8 @@ struct OpenJob<O, T> {
 
 pub struct Scheduler<I, O, T> {
     queues: Vec<ModelQueue<I>>,
-    /// Items served and batches run, by model.
-    totals: Vec<(u64, u64)>,
+    /// Items served, their cost, and batches run, by model.
+    totals: Vec<(u64, u64, u64)>,
     lanes: Vec<Lane>,
     posts: Vec<Post>,
     /// For each processor that runs a function.
@@ -111,7 +113,7 @@ impl<I, O, T> Scheduler<I, O, T> {
     /// `models` has an entry for each model, which is `None` for a built-in one.
     pub fn new(models: Vec<Option<FunctionRules<I>>>) -> Self {
         Self {
-            totals: vec![(0, 0); models.len()],
+            totals: vec![(0, 0, 0); models.len()],
             queues: models.into_iter().map(ModelQueue::new).collect(),
             lanes: Vec::new(),
             posts: Vec::new(),
@@ -292,10 +294,11 @@ impl<I, O, T> Scheduler<I, O, T> {
     }
 
     fn hand_out(&mut self, processor: ProcessorId, batch: Batch<I>, finished: Finished<O>, now: Instant) {
-        let (Batch { model, inputs, slots, .. }, Finished { outputs, took, .. }) = (batch, finished);
+        let (Batch { model, inputs, slots, cost, .. }, Finished { outputs, took, .. }) = (batch, finished);
         let is_hopeless = self.lanes.iter().filter(|lane| lane.serves(model)).all(|lane| lane.is_starved(now));
-        let (items, batches) = &mut self.totals[model];
+        let (items, served_cost, batches) = &mut self.totals[model];
         *items += outputs.iter().filter(|output| !is_out_of_memory(output)).count() as u64;
+        *served_cost += cost;
         *batches += 1;
         let (number, mut again, mut good) = (*batches, Vec::new(), None);
         self.ended.reserve(slots.chunk_by(|a, b| a.job == b.job).count());
@@ -391,10 +394,11 @@ impl<I, O, T> Scheduler<I, O, T> {
     }
 
     pub fn counts(&self) -> Vec<ModelCounts> {
-        let count = |(queue, &(served_items, batches)): (&ModelQueue<I>, _)| ModelCounts {
+        let count = |(queue, &(served_items, served_cost, batches)): (&ModelQueue<I>, _)| ModelCounts {
             waiting_items: queue.items(),
             waiting_cost: queue.cost(),
             served_items,
+            served_cost,
             batches,
         };
         self.queues.iter().zip(&self.totals).map(count).collect()

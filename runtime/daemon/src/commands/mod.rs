@@ -1,5 +1,6 @@
 pub mod bench;
 pub mod serve;
+pub mod status;
 
 use std::io::Write;
 
@@ -16,6 +17,15 @@ pub fn check(config: &Config) -> anyhow::Result<()> {
         if access.has_key() { "# An API key is set, and is not shown.\n" } else { "" },
         toml::to_string(config)?
     ))
+}
+
+/// `batchd completions`. The generator would offer hidden commands too.
+pub fn completions(shell: clap_complete::Shell, cli: clap::Command) -> anyhow::Result<()> {
+    let shown = cli.get_subcommands().filter(|command| !command.is_hide_set()).cloned();
+    let (mut cli, mut script) =
+        (clap::Command::new("batchd").version(batchd_processor::BUILD).subcommands(shown), Vec::new());
+    clap_complete::generate(shell, &mut cli, "batchd", &mut script);
+    print(&String::from_utf8(script)?)
 }
 
 /// Prints a command's result. Unlike `println!`, it does not panic when standard output is closed.

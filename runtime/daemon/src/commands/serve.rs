@@ -5,6 +5,7 @@ use std::{net::Ipv4Addr, sync::Arc, time::Duration};
 use anyhow::Result;
 use batchd_core::platform;
 use batchd_models::{Encoder, Task};
+use sd_notify::NotifyState;
 use tokio::{
     signal::unix::{Signal, SignalKind, signal},
     time::timeout,
@@ -13,6 +14,7 @@ use tokio::{
 use crate::{
     catalog::Kind,
     config::Config,
+    history::History,
     ledger::Ledger,
     logging,
     node::Node,
@@ -20,6 +22,7 @@ use crate::{
     routes::{self, Ready},
     server::Server,
     store::Store,
+    systemd,
 };
 
 /// How long each step may take that follows the grace period.
@@ -44,13 +47,13 @@ pub fn run(config: Config) -> Result<()> {
 async fn serve(config: Config) -> Result<()> {
     let mut signals = StopSignals::new()?;
     // Listening comes first, so that a port in use is reported at once, and /health/live answers during a download.
-    let gate = routes::Gate::default();
-    let server = Server::start(&config, routes::router(gate.clone())).await?;
+    let (gate, history) = (routes::Gate::default(), Arc::new(History::default()));
+    let server = Server::start(&config, routes::router(gate.clone()), history.clone()).await?;
 
-    let (address, log_interval, grace) = (server.address, config.log_interval, config.shutdown_grace);
+    let (address, grace) = (server.address, config.shutdown_grace);
     let start = move || {
         let store = Store::open(config.state_dir.as_deref(), address, config.listen.0.ends_with(":0"))?;
-        let node = Arc::new(Node::start(&config)?);
+        let node = Arc::new(Node::start(&config, history)?);
         anyhow::Ok(Ready { ledger: Ledger::start(store, node.clone(), &config)?, node })
     };
     let ready = tokio::select! {
@@ -59,13 +62,18 @@ async fn serve(config: Config) -> Result<()> {
     };
     gate.get_or_init(|| ready.clone());
     tracing::info!(%address, "ready");
+    systemd::notify(&[NotifyState::Ready]);
+    // A daemon whose workers, scheduler or ledger are stuck cannot get through this.
+    let watched = ready.clone();
+    tokio::spawn(systemd::feed_watchdog(move || drop((watched.node.runtime.status(), watched.ledger.status()))));
     // The greeting is a courtesy, and standard output may be closed.
     let _ = super::print(&greeting(&server, &ready.node));
 
     tokio::select! {
-        () = ready.node.keep_house(log_interval) => {}
+        () = ready.node.keep_house(&ready.ledger) => {}
         () = signals.next() => tracing::info!(?grace, "stopping once the work in flight is done; a second signal ends it at once"),
     }
+    systemd::notify(&[NotifyState::Stopping]);
     tokio::select! {
         () = shut_down(&server, ready, grace) => {}
         () = signals.next() => {}
@@ -113,7 +121,8 @@ fn greeting(Server { address, access, .. }: &Server, node: &Node) -> String {
     let key = if access.has_key() { r#" -H "Authorization: Bearer $BATCHD_API_KEY""# } else { "" };
     format!(
         "batchd is listening on {scheme}://{address}. Try:\n\n  \
-         curl {scheme}://{reachable}/v1/{route}{key} -H 'Content-Type: application/json' -d '{body}'"
+         curl {scheme}://{reachable}/v1/{route}{key} -H 'Content-Type: application/json' -d '{body}'\n\n\
+         The dashboard is at {scheme}://{reachable}/ui"
     )
 }
 

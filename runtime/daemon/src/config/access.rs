@@ -1,11 +1,11 @@
-//! The API key, which no message, log or printed configuration may show.
+//! The API key and other secrets, which no message, log or printed configuration may show.
 
 use std::fmt;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde::Deserialize;
 
-use super::{Config, read_text};
+use super::{Config, ModelConfig, read_text};
 
 /// It is checked only when it is used, since a parser's refusal would quote it.
 #[derive(Clone, Deserialize)]
@@ -19,6 +19,14 @@ impl fmt::Debug for ApiKey {
 }
 
 impl Config {
+    /// As TOML for a caller's eyes. A function's variables and arguments may hold secrets.
+    pub fn without_secrets(&self) -> String {
+        let mut shown = self.clone();
+        shown.models.values_mut().for_each(ModelConfig::hide_secrets);
+        // Only a path that is not UTF-8 cannot be written.
+        toml::to_string(&shown).unwrap_or_else(|error| format!("# It cannot be shown: {error}\n"))
+    }
+
     /// The digest of the key, if there is one. Digests are compared in constant time.
     pub fn key_digest(&self) -> Result<Option<blake3::Hash>> {
         let (key, source) = match (&self.api_key, &self.api_key_file) {

@@ -96,6 +96,11 @@ impl ModelConfig {
         Self { source: Some(source.to_owned()), ..Self::default() }
     }
 
+    pub(super) fn hide_secrets(&mut self) {
+        let arguments = self.command.iter_mut().flatten().skip(1);
+        self.env.values_mut().chain(arguments).for_each(|secret| *secret = "(hidden)".into());
+    }
+
     pub fn wants(&self) -> Wants {
         Wants { devices: self.devices.clone(), labels: self.labels.clone() }
     }

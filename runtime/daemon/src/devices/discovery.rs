@@ -10,7 +10,7 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use batchd_core::nvml;
 use batchd_processor::{BUILD, gpus::FoundGpu};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use wait_timeout::ChildExt;
 
 use super::launch::own_command;
@@ -30,7 +30,7 @@ pub struct Gpus {
 }
 
 /// Why a GPU is not used.
-#[derive(Debug, Clone, Serialize)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Obstacle {
     pub reason: String,
     #[serde(skip_serializing_if = "Option::is_none")]

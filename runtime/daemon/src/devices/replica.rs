@@ -25,7 +25,7 @@ const PYTHON_HOST: &str = include_str!("serve_function.py");
 const RUN_HOST: &str =
     "import sys; sys.path[:] = filter(None, sys.path); import os; exec(os.environ.pop('BATCHD_HOST'))";
 /// What the daemon itself is trusted with, beside its `BATCHD_*` settings.
-const SECRETS: [&str; 2] = ["HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"];
+const SECRETS: [&str; 4] = ["HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "NOTIFY_SOCKET", "CREDENTIALS_DIRECTORY"];
 
 /// `gpu` is the UUID of the one GPU that it may see.
 pub fn executor(

@@ -3,6 +3,7 @@
 use std::{
     collections::{HashMap, HashSet},
     sync::{Arc, atomic::AtomicUsize},
+    time::Instant,
 };
 
 use batchd_core::{Code, Error, Run, Running, State, Terms};
@@ -12,6 +13,7 @@ use super::{Ledger, Order};
 use crate::{
     answer::{Ending, Names, effort},
     budget::Reservation,
+    history::{Subject, Work},
     pool::by_size,
     prepare::About,
     store::{self, Digest, Index, MOST_ROW_BYTES, Totals},
@@ -29,6 +31,7 @@ pub struct Live {
     /// The memory of a request that did not come from the store. It counts as the store's bytes too.
     pub reservation: Option<Arc<Reservation>>,
     pub run: Arc<Run>,
+    pub began: Instant,
     /// How many want it done. Submitting it counts for good. It changes only under the book's lock.
     pub callers: AtomicUsize,
     /// The first one stands. It is set only under the book's lock.
@@ -70,12 +73,19 @@ pub struct Book {
 
 impl Live {
     /// It has one caller.
-    pub fn new(names: Names, digest: Option<Digest>, terms: Terms, reservation: Option<Arc<Reservation>>) -> Arc<Self> {
+    pub fn new(
+        names: Names,
+        digest: Option<Digest>,
+        terms: Terms,
+        reservation: Option<Arc<Reservation>>,
+        began: Instant,
+    ) -> Arc<Self> {
         Arc::new(Self {
             names,
             digest,
             reservation,
             run: Run::new(terms),
+            began,
             callers: AtomicUsize::new(1),
             ending: SetOnce::new(),
         })
@@ -139,27 +149,34 @@ impl Ledger {
     }
 
     /// Gives it this ending unless it has one, and has that stored.
-    pub(super) fn end(&self, book: &mut Book, live: &Arc<Live>, ending: Ending) {
-        match live.ending.set(ending) {
-            Ok(()) if live.digest.is_none() => book.remove(live),
+    pub(super) fn end(&self, book: &mut Book, live: &Arc<Live>, ending: Ending, work: Result<&Work, &Error>) {
+        if live.ending.initialized() {
+            return;
+        }
+        // Whoever has seen the ending finds it in the history too.
+        Subject::named(&self.node, &live.names, live.began).record(&self.node, work);
+        let _ = live.ending.set(ending);
+        match live.digest {
+            None => book.remove(live),
             // Once the clerk has stopped, nothing more is stored.
-            Ok(()) => drop(self.orders.send(Order::Settle(live.clone()))),
-            Err(_) => {}
+            Some(_) => drop(self.orders.send(Order::Settle(live.clone()))),
         }
     }
 
     pub(super) fn fail(&self, book: &mut Book, live: &Arc<Live>, error: Error) {
-        self.end(book, live, live.names.failed(&error));
+        self.end(book, live, live.names.failed(&error), Err(&error));
         live.run.end(&self.node.runtime, error);
     }
 
     pub(super) async fn see_through(self: Arc<Self>, live: Arc<Live>, about: About, running: Running<Output>) {
         let (outcome, node) = (running.await, self.node.clone());
+        let mut work = outcome.as_ref().map(Work::of).map_err(Error::clone);
         let mut ending = by_size(effort(outcome.as_ref()), move || Ending::new(&node, &about, &outcome)).await;
         if ending.answer.len() > MOST_ROW_BYTES {
-            ending = live.names.failed(&too_large_to_store("answer"));
+            let error = too_large_to_store("answer");
+            (ending, work) = (live.names.failed(&error), Err(error));
         }
-        self.end(&mut self.book.lock(), &live, ending);
+        self.end(&mut self.book.lock(), &live, ending, work.as_ref());
     }
 }
 

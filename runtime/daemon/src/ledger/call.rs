@@ -90,7 +90,7 @@ impl Ledger {
                 None => self.check_room(&book, &book.totals, reservation.bytes(), 0)?,
             }
         }
-        let live = Live::new(Names::of(about), *digest, *terms, Some(reservation.clone()));
+        let live = Live::new(Names::of(about), *digest, *terms, Some(reservation.clone()), about.began);
         book.insert(live.clone());
         Ok(Entry::New(live))
     }

@@ -15,7 +15,11 @@ use super::{
     Ledger,
     book::{Fault, Live},
 };
-use crate::store::{Digest, Store, Stored, Waiting, since_1970};
+use crate::{
+    answer::Names,
+    history::Subject,
+    store::{Digest, Store, Stored, Waiting, since_1970},
+};
 
 /// A transaction takes no more orders after this, so that a flood cannot hold back the answers to the first.
 const GATHERING_TIME: Duration = Duration::from_millis(10);
@@ -80,6 +84,8 @@ pub struct Draft {
     settled: HashMap<usize, Arc<Live>>,
     has_ended_any: bool,
     watched: Vec<Arc<str>>,
+    /// These have ended without leaving the store.
+    failed: Vec<(Names, Error)>,
     /// These begin to run, each from its body.
     pub started: Vec<(Arc<Live>, Vec<u8>)>,
     /// Those of them that a caller has started, which later orders of the same transaction may meet.
@@ -224,7 +230,9 @@ impl Clerk {
         done.ok()
     }
 
-    fn publish(&mut self, Draft { settled, has_ended_any, watched, mut started, .. }: Draft) {
+    fn publish(&mut self, Draft { settled, has_ended_any, watched, failed, mut started, .. }: Draft) {
+        let node = &self.ledger.node;
+        failed.iter().for_each(|(names, error)| Subject::named(node, names, Instant::now()).record(node, Err(error)));
         let mut book = self.ledger.book.lock();
         settled.values().for_each(|live| book.remove(live));
         if self.ledger.closing.initialized() {
@@ -308,6 +316,7 @@ impl Clerk {
         }
         self.store.remove_waiting(request)?;
         self.note_ending(&request.names.id);
+        self.draft.failed.push((request.names.clone(), error.clone()));
         self.store.add_result(&request.names, &request.digest, &request.names.failed(&error))
     }
 

@@ -63,11 +63,11 @@ impl Ledger {
     }
 
     pub(super) async fn run_stored(self: Arc<Self>, live: Arc<Live>, body: Vec<u8>) {
-        let (node, names, bytes) = (self.node.clone(), live.names.clone(), body.len());
+        let (node, names, began, bytes) = (self.node.clone(), live.names.clone(), live.began, body.len());
         let prepare = move || {
             // Where it named no model, the only one may since have been joined by others.
             let (id, model, body) = (Some(names.id), Some(names.model.to_string()), String::from_utf8_lossy(&body));
-            Ask { id, model, ..parse_object(&body)? }.check(&node)?.prepare(&node, None)
+            Ask { id, model, ..parse_object(&body)? }.check(&node, began)?.prepare(&node, None)
         };
         match by_size(bytes, prepare).await {
             Ok((about, plan)) => {
@@ -147,7 +147,7 @@ impl Clerk {
         };
         self.store.mark_started(&request)?;
         let terms = Terms { deadline: request.deadline.and_then(to_instant), patient: true };
-        let live = Live::new(request.names, Some(request.digest), terms, None);
+        let live = Live::new(request.names, Some(request.digest), terms, None, Instant::now());
         self.draft.started.push((live.clone(), body));
         Ok(Some(live))
     }

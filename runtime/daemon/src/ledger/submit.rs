@@ -25,7 +25,7 @@ pub struct Submission {
 impl Ledger {
     /// Checks one request's JSON. It is tokenised only when its turn comes.
     pub fn check(&self, body: &str, received: Instant) -> Result<Submission, Error> {
-        let checked = parse_object::<Ask>(body)?.check(&self.node)?;
+        let checked = parse_object::<Ask>(body)?.check(&self.node, received)?;
         if body.len() > MOST_ROW_BYTES {
             return Err(too_large_to_store("input"));
         }
@@ -33,7 +33,7 @@ impl Ledger {
         self.node.pending.check_size(checked.input_bytes.max(checked.output_bytes))?;
         let (cost, bytes) =
             (checked.demand.cost(), REQUEST_BYTES + checked.input_bytes.max(body.len() as u64) + checked.output_bytes);
-        let (deadline, load) = (checked.deadline(received), Load { requests: 1, items: checked.items, cost, bytes });
+        let (deadline, load) = (checked.deadline(), Load { requests: 1, items: checked.items, cost, bytes });
         let request = Waiting {
             number: 0,
             names: Names::of(&checked.about),

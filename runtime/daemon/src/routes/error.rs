@@ -13,6 +13,7 @@ use crate::answer::{ErrorBody, status_of};
 /// `body`, with the status and the advice on retrying that go with `code`.
 pub fn failure(code: Code, retry_after_s: Option<u16>, body: impl IntoResponse) -> Response {
     let mut response = (status_of(code), body).into_response();
+    response.extensions_mut().insert(code);
     match response.status() {
         StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE => {
             response.headers_mut().insert(header::RETRY_AFTER, retry_after_s.unwrap_or(1).into())

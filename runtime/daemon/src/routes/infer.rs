@@ -1,6 +1,7 @@
 //! `POST /v1/infer`: submit and wait.
 
 use axum::{extract::Request, response::Response};
+use batchd_core::Error;
 
 use super::{
     Ready, Refusal, body,
@@ -9,6 +10,7 @@ use super::{
 };
 use crate::{
     answer::{Answer, Ending, effort},
+    history::{OpenCall, Work},
     json::parse_object,
     pool::by_size,
     prepare::{Admitted, Ask},
@@ -25,8 +27,12 @@ pub async fn infer(Ready { node, ledger }: Ready, request: Request) -> Result<Re
     // With no ID or group of the caller's, nobody else can ask for it, so the ledger need not know it.
     let (Ending { code, answer }, reservation) = if admitted.digest.is_none() && admitted.about.group.is_none() {
         let Admitted { about, plan, terms, reservation, .. } = admitted;
+        let (call, writer) = (OpenCall::new(&node, &about), node.clone());
         let outcome = plan.outcome(&node.runtime, terms).await;
-        (by_size(effort(outcome.as_ref()), move || Ending::new(&node, &about, &outcome)).await, reservation)
+        let work = outcome.as_ref().map(Work::of).map_err(Error::clone);
+        let ending = by_size(effort(outcome.as_ref()), move || Ending::new(&writer, &about, &outcome)).await;
+        call.close(work.as_ref());
+        (ending, reservation)
     } else {
         Box::pin(ledger.call(admitted)).await?
     };

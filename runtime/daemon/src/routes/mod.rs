@@ -3,6 +3,7 @@
 mod body;
 mod cohere;
 mod error;
+mod history;
 mod infer;
 mod openai;
 mod openapi;
@@ -11,6 +12,7 @@ mod results;
 mod status;
 mod tei;
 mod translate;
+mod ui;
 
 use std::sync::{Arc, OnceLock};
 
@@ -24,7 +26,7 @@ use axum::{
 };
 use batchd_core::{Code, Error};
 
-pub use self::error::Refusal;
+pub use self::{error::Refusal, ui::is_dashboard_file};
 use crate::{answer::to_json, budget::Reservation, ledger::Ledger, node::Node};
 
 /// Holds the node once its models are loaded.
@@ -40,6 +42,10 @@ pub fn router(gate: Gate) -> Router {
         .route("/v1/requests/{*id}", get(requests::look).delete(requests::delete))
         .route("/v1/results", post(results::fetch))
         .route("/v1/status", get(status::status))
+        .route("/v1/config", get(status::config))
+        .route("/v1/history", get(history::window))
+        .route("/v1/history/requests", get(history::requests))
+        .route("/metrics", get(status::metrics))
         .route("/v1/rerank", post(cohere::rerank))
         .route("/v2/rerank", post(cohere::rerank))
         .route("/embeddings", post(openai::embeddings))
@@ -54,6 +60,7 @@ pub fn router(gate: Gate) -> Router {
         .route("/ping", get(status::health))
         .route("/health", get(status::health))
         .route("/health/live", get(status::live))
+        .merge(ui::routes())
         .fallback(async |uri: Uri| {
             Refusal::new(
                 Code::UnknownRoute,

@@ -6,7 +6,7 @@ use utoipa::{
     openapi::security::{Http, HttpAuthScheme, SecurityScheme},
 };
 
-use super::{cohere, infer, json, openai, requests, results, status, tei};
+use super::{cohere, history, infer, json, openai, requests, results, status, tei};
 
 #[derive(OpenApi)]
 #[openapi(
@@ -18,6 +18,10 @@ use super::{cohere, infer, json, openai, requests, results, status, tei};
         requests::cancel_group,
         results::fetch,
         status::status,
+        status::config,
+        status::metrics,
+        history::window,
+        history::requests,
         status::health,
         status::live,
         openai::embeddings,

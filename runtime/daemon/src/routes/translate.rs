@@ -8,6 +8,8 @@ use batchd_core::{Code, Error, Served};
 use super::{body, reserved_json};
 use crate::{
     answer::effort,
+    budget::Reservation,
+    history::{OpenCall, Work},
     node::Node,
     output::{Format, Scoring, Shape, ranking},
     pool::by_size,
@@ -32,10 +34,21 @@ pub async fn translate(
 ) -> Result<Response, Error> {
     let (Admitted { about, plan, terms, reservation, .. }, write) =
         body::with_bytes(request, node.clone(), |node, bytes, upload| read(node, bytes, upload.received)).await?;
-    let served = plan.outcome(&node.runtime, terms).await?;
+    let call = OpenCall::new(&node, &about);
+    let answer = async {
+        let served = plan.outcome(&node.runtime, terms).await?;
+        let work = Work::of(&served);
+        Ok((respond(Done { node: node.clone(), about, served }, write, reservation).await?, work))
+    };
+    let answer: Result<_, Error> = answer.await;
+    call.close(answer.as_ref().map(|(_, work)| work));
+    Ok(answer?.0)
+}
+
+async fn respond(done: Done, write: Writer, reservation: Arc<Reservation>) -> Result<Response, Error> {
+    let Done { about, served, .. } = &done;
     // Base64 is far quicker to write than decimals.
-    let effort = effort(Ok(&served)) / if about.format == Format::Base64 && about.shape.is_some() { 16 } else { 1 };
-    let done = Done { node, about, served };
+    let effort = effort(Ok(served)) / if about.format == Format::Base64 && about.shape.is_some() { 16 } else { 1 };
     by_size(effort, move || {
         let mut response = reserved_json(write(&done)?.into(), reservation);
         if let Ok(id) = HeaderValue::from_str(&done.about.id) {

@@ -36,7 +36,11 @@ use tokio_io_timeout::TimeoutStream;
 
 pub use self::access::Access;
 use self::unread::Discarding;
-use crate::{config::Config, routes::Refusal};
+use crate::{
+    config::Config,
+    history::History,
+    routes::{Refusal, is_dashboard_file},
+};
 
 /// Beside `client_timeout`, a body has a second for each of these, in either direction.
 pub const LEAST_BYTES_PER_SECOND: u64 = 16 << 10;
@@ -53,6 +57,7 @@ pub struct Server {
     pub address: SocketAddr,
     pub access: Access,
     routes: TowerToHyperService<Router>,
+    history: Arc<History>,
     client_timeout: Duration,
     max_connections: u32,
     connections: Arc<Semaphore>,
@@ -61,7 +66,7 @@ pub struct Server {
 }
 
 impl Server {
-    pub async fn start(config: &Config, routes: Router) -> Result<Arc<Self>> {
+    pub async fn start(config: &Config, routes: Router, history: Arc<History>) -> Result<Arc<Self>> {
         let access = Access::new(config)?;
         let listener = listen(&config.listen.0, &access).await?;
         let files = platform::raise_open_file_limit().unwrap_or(u64::MAX);
@@ -77,6 +82,7 @@ impl Server {
             address: listener.local_addr()?,
             access,
             routes: TowerToHyperService::new(routes),
+            history,
             client_timeout: config.client_timeout,
             max_connections: room,
             connections: Arc::new(Semaphore::new(room as usize)),
@@ -175,11 +181,18 @@ impl Server {
             )
         };
         let request = request.map(|body| Discarding(Some(body)));
-        let refusal = self.access.check(request.headers(), self.address).err();
+        let refusal = self
+            .access
+            .check(request.headers(), self.address)
+            .err()
+            .filter(|_| !is_dashboard_file(request.uri().path()));
         let mut response = match refusal.or_else(|| is_extra.then(too_many)).filter(|_| !is_health) {
             None => self.routes.call(request).await?,
             Some(error) => Refusal::from(error).into_response(),
         };
+        if let Some(&code) = response.extensions().get::<Code>().filter(|_| !is_health) {
+            self.history.count_error_answer(code);
+        }
         if is_extra {
             response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
         }

@@ -1,0 +1,29 @@
+// The table of processors.
+
+import { badge, byId, clipped, figures, html, show, table, words } from "./dom.js";
+import { bytes, count, duration, list, percent } from "./format.js";
+
+const TONES = { idle: "good", busy: "accent", suspended: "quiet", restarting: "warning" };
+const LONG_BATCH_S = 1;
+
+function state({ state, running }) {
+  const isLong = running?.for_s >= LONG_BATCH_S;
+  return [badge(TONES[state] ?? "bad", state), isLong && html("small", {}, ` for ${duration(Math.floor(running.for_s))}`)];
+}
+
+const COLUMNS = [
+  words("Processor", ({ name }) => clipped(name)),
+  words("State", state),
+  // It has a PID once its models are loaded and warm.
+  words("Initialised", ({ pid }) => (pid ? "yes" : "no")),
+  words("Device", ({ device }) => device),
+  words("Models", ({ models }) => clipped(list(Object.keys(models)))),
+  figures("PID", ({ pid }) => list(pid ? [pid] : [])),
+  figures("CPU", (processor) => percent(processor.cpu_percent)),
+  figures("RSS", (processor) => bytes(processor.rss_bytes)),
+  figures("Peak RSS", (processor) => bytes(processor.peak_rss_bytes)),
+  figures("GPU memory", (processor) => bytes(processor.gpu_memory_bytes)),
+  figures("Restarts", ({ restarts }) => html("span", { class: restarts ? "warning" : "quiet" }, count(restarts))),
+];
+
+export const showProcessors = ({ status }) => show(byId("processor-table"), table(COLUMNS, status.processors));
