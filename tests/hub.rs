@@ -36,14 +36,24 @@ impl Hub {
         hub
     }
 
-    fn serve(&self) -> Command {
-        let mut command = Daemon::command();
+    fn adopt(&self, mut command: Command) -> Command {
         command
             .env_clear()
             .env("HF_ENDPOINT", &self.endpoint)
             .env("HF_HOME", self.home.path())
             .env("HF_TOKEN", "secret");
+        command
+    }
+
+    fn serve(&self) -> Command {
+        let mut command = self.adopt(Daemon::command());
         command.arg("--config").arg(self.home.path().join("batchd.toml"));
+        command
+    }
+
+    fn pull(&self, to: &Path) -> Command {
+        let mut command = self.adopt(batchd());
+        command.args(["pull", "team/tiny", "--revision", "v2", "--to"]).arg(to);
         command
     }
 
@@ -142,4 +152,40 @@ fn an_unsupported_model_is_refused_before_its_weights_are_fetched() {
     let hub = Hub::start(model.path(), "");
     assert_refused(&mut hub.serve(), &["t5", "python ="]);
     assert!(hub.take_requests().iter().all(|path| !path.ends_with("safetensors")));
+}
+
+#[test]
+fn a_pulled_folder_serves_as_the_original_does_with_no_hub_and_no_cache() {
+    let (dense, scratch) = (TinyModel::of_case(&fixture("tiny.json")["dense"]), TempDir::new().unwrap());
+    let families = ["sharded-f16", "pickle-and-vocab", "resnet-classifier", "old-multilingual", "qwen3"];
+    let originals = families.map(|name| fixture_path("families").join(name)).into_iter().chain([dense.path().into()]);
+    for (number, original) in originals.enumerate() {
+        let (hub, pulled) = (Hub::start(&original, ""), scratch.path().join(format!("new/{number}")));
+        assert!(stdout(&mut hub.pull(&pulled)).contains(COMMIT));
+        assert!(stdout(&mut hub.pull(&pulled)).contains("already holds"));
+        drop(hub);
+        let toml = format!("models.original.source = {original:?}\nmodels.pulled.source = {pulled:?}");
+        let models = Daemon::with_config(&toml, &[]).status()["models"].take();
+        assert_eq!(models[0]["fingerprint"].as_str().unwrap(), models[1]["fingerprint"], "{original:?}");
+    }
+}
+
+#[test]
+fn a_pull_that_fails_leaves_nothing_and_none_touches_what_is_there() {
+    let (scratch, hub) = (TempDir::new().unwrap(), Hub::start(Path::new(TINY), ""));
+    let (to, entries) = (scratch.path().join("model"), || fs::read_dir(scratch.path()).unwrap().count());
+    assert_refused(&mut Hub::start(Path::new(TINY), "model.safetensors").pull(&to), &["model.safetensors"]);
+    assert_refused(batchd().args(["pull", "../absent", "--to"]).arg(&to), &["a folder or a Hub ID"]);
+    assert_eq!(entries(), 0);
+
+    fs::write(&to, "kept").unwrap();
+    assert_refused(&mut hub.pull(&to), &["new or empty folder"]);
+    assert_refused(&mut hub.pull(scratch.path()), &["holds something else"]);
+    assert_eq!((entries(), fs::read_to_string(&to).unwrap()), (1, "kept".into()));
+
+    fs::remove_file(&to).and_then(|()| fs::create_dir(&to)).unwrap();
+    stdout(&mut hub.pull(&to));
+    let prompted =
+        TinyModel::copy().edit("config_sentence_transformers.json", |config| config["prompts"]["new"] = "a ".into());
+    assert_refused(&mut Hub::start(prompted.path(), "").pull(&to), &["holds something else"]);
 }

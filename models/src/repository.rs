@@ -1,6 +1,8 @@
 //! A model's files, wherever they are.
 
 use std::{
+    cell::RefCell,
+    collections::BTreeMap,
     fmt, fs,
     path::{Component, Path, PathBuf},
 };
@@ -25,7 +27,10 @@ impl fmt::Display for Source {
     }
 }
 
-pub struct Repository(Place);
+pub struct Repository {
+    place: Place,
+    found: RefCell<BTreeMap<PathBuf, PathBuf>>,
+}
 
 enum Place {
     Folder(PathBuf),
@@ -34,15 +39,21 @@ enum Place {
 
 impl Repository {
     pub fn open(source: &Source) -> Result<Self> {
-        Ok(Self(match source {
+        let place = match source {
             Source::Folder(path) => Place::Folder(path.clone()),
             Source::Hub { id, revision } => Place::Hub(Box::new(HubModel::open(id, revision.as_deref())?)),
-        }))
+        };
+        Ok(Self { place, found: RefCell::default() })
+    }
+
+    /// By its name within the model, the local path of each file that has been asked for and exists.
+    pub fn found_files(&self) -> BTreeMap<PathBuf, PathBuf> {
+        self.found.borrow().clone()
     }
 
     /// The Hub commit that the files come from.
     pub fn revision(&self) -> Option<&str> {
-        match &self.0 {
+        match &self.place {
             Place::Folder(_) => None,
             Place::Hub(model) => Some(model.commit()),
         }
@@ -53,11 +64,13 @@ impl Repository {
         // Names come from modules.json, which a stranger may have written.
         let inside = name.components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir));
         ensure!(inside, "{} lies outside the model", name.display());
-        match &self.0 {
+        let path = match &self.place {
             // A broken link counts as present, so that reading it fails rather than a setting being skipped.
-            Place::Folder(folder) => Ok(Some(folder.join(name)).filter(|path| path.is_symlink() || path.exists())),
-            Place::Hub(model) => model.find(&name.to_string_lossy()),
-        }
+            Place::Folder(folder) => Some(folder.join(name)).filter(|path| path.is_symlink() || path.exists()),
+            Place::Hub(model) => model.find(&name.to_string_lossy())?,
+        };
+        self.found.borrow_mut().extend(path.clone().map(|path| (name.to_owned(), path)));
+        Ok(path)
     }
 
     pub(crate) fn require(&self, name: &Path) -> Result<PathBuf> {

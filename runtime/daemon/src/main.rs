@@ -64,6 +64,8 @@ enum Command {
     },
     /// Show what a running daemon is doing
     Status(commands::status::Options),
+    /// Write a model to a folder that serves on a host with no network
+    Pull(commands::pull::Options),
     /// Time a model at each batch size
     Bench {
         #[command(flatten)]
@@ -98,6 +100,7 @@ fn run(command: Command) -> anyhow::Result<()> {
         Command::Serve { file, overrides } => commands::serve::run(Config::load(file.config.as_deref(), &overrides)?),
         Command::Check { file, overrides } => commands::check(&Config::load(Some(&file), &overrides)?),
         Command::Status(options) => commands::status::run(&options),
+        Command::Pull(options) => commands::pull::run(&options),
         Command::Completions { shell } => commands::completions(shell, Cli::command()),
         Command::Bench { options, file, overrides } => {
             commands::bench::run(&Config::load(file.config.as_deref(), &overrides)?, &options)

@@ -96,6 +96,13 @@ impl ModelConfig {
         Self { source: Some(source.to_owned()), ..Self::default() }
     }
 
+    /// A folder or a Hub ID from a command line.
+    pub fn checked_source(source: &str, revision: Option<String>) -> Result<Source> {
+        let mut model = Self { revision, ..Self::from_source(source) };
+        model.resolve(Path::new(""))?;
+        Ok(model.built_in_source())
+    }
+
     pub(super) fn hide_secrets(&mut self) {
         let arguments = self.command.iter_mut().flatten().skip(1);
         self.env.values_mut().chain(arguments).for_each(|secret| *secret = "(hidden)".into());
@@ -117,11 +124,15 @@ impl ModelConfig {
         if let Some((program, arguments)) = self.command.as_ref().and_then(|command| command.split_first()) {
             return Origin::Function(Program::Command { program: program.clone(), arguments: arguments.to_vec() });
         }
+        Origin::BuiltIn(self.built_in_source())
+    }
+
+    fn built_in_source(&self) -> Source {
         let source = self.source.clone().expect("`resolve` has found one of the three");
-        Origin::BuiltIn(match Path::new(&source).is_absolute() {
+        match Path::new(&source).is_absolute() {
             true => Source::Folder(source.into()),
             false => Source::Hub { id: source, revision: self.revision.clone() },
-        })
+        }
     }
 
     /// Checks that its keys go together, and makes its paths absolute, as seen from `base`.
