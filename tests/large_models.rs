@@ -28,3 +28,17 @@ fn large_models_give_the_answers_of_the_library() {
     }
     assert!(too_far.is_empty(), "{too_far:?}");
 }
+
+#[test]
+fn int8_keeps_a_cosine_of_0_999_or_is_left_out() {
+    for (name, case) in fixture("large.json").into_iter().filter(|(_, case)| case.get("texts").is_some()) {
+        let daemon = Daemon::spawn(Daemon::command().args(["--model", &name, "--precision", "int8"]));
+        let (distance, served) = (
+            distance_to_reference(&daemon, &name, &case, 0.0),
+            daemon.status()["processors"][0]["models"][&name].take(),
+        );
+        println!("{name}: {distance:.5} away, on {served}");
+        assert!(distance < if case.get("vectors").is_some() { 0.044 } else { 0.02 }, "{name}: {distance}");
+        assert!(!name.contains("modernbert") || !served["path"].as_str().unwrap().contains("int8"));
+    }
+}

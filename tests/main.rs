@@ -22,6 +22,7 @@ mod overload;
 mod pipelines;
 mod processes;
 mod recovery;
+mod reload;
 mod requests;
 mod shutdown;
 mod status;

@@ -9,10 +9,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     Network, NetworkSpec,
-    family::Family,
     head::StepSpec,
     int8::{self, Narrowed},
-    network::Architecture,
 };
 
 /// The distance to the reference, over the reference's length. It means a cosine of 0.99995, which leaves texts that
@@ -124,9 +122,7 @@ pub(crate) fn errors<'a>(
 }
 
 fn compare<'a>(spec: &NetworkSpec, actual: impl Iterator<Item = &'a Vec<f32>>, expected: &[Vec<f32>]) -> Result<()> {
-    let is_modern =
-        matches!(&spec.architecture, Architecture::Transformer(layers) if layers.family == Family::ModernBert);
-    let largest = if spec.image.is_some() || (is_modern && least_length(spec) == 0.0) {
+    let largest = if spec.image.is_some() || (spec.is_modern_bert() && least_length(spec) == 0.0) {
         LARGEST_LOOSE_ERROR
     } else {
         LARGEST_ERROR

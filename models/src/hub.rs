@@ -25,15 +25,20 @@ pub struct HubModel {
 }
 
 impl HubModel {
-    pub fn open(id: &str, revision: Option<&str>) -> Result<Self> {
+    /// With `latest`, the Hub is asked what the revision now stands for, though the cache has it.
+    pub fn open(id: &str, revision: Option<&str>, latest: bool) -> Result<Self> {
         let (owner, name) = hf_hub::split_id(id);
         let repository = HFClient::builder().retry_max_attempts(2).build_sync()?.model(owner, name);
         let offline =
             env::var("HF_HUB_OFFLINE").is_ok_and(|on| ["1", "ON", "YES", "TRUE"].contains(&&*on.to_uppercase()));
         let revision = revision.unwrap_or("main");
         // Either may be absent at the top of a repository, but not both.
-        let anchor = match fetch(&repository, revision, "config.json", offline) {
-            Err(HFError::EntryNotFound { .. }) => fetch(&repository, revision, "modules.json", offline),
+        let anchor = |name: &str| match latest && !offline {
+            true => download(repository.clone(), revision.into(), name.into()),
+            false => fetch(&repository, revision, name, offline),
+        };
+        let anchor = match anchor("config.json") {
+            Err(HFError::EntryNotFound { .. }) => anchor("modules.json"),
             config => config,
         };
         let anchor = anchor.map_err(|error| match error {

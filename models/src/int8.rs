@@ -10,6 +10,9 @@ const LARGEST_ERROR: f32 = 0.036;
 /// The layers are given back to 16 bits in this many steps.
 const STEPS: usize = 24;
 
+/// A model that needs more than one layer in this many at 16 bits is too sensitive for the samples to vouch for it.
+const MOST_KEPT: usize = 3;
+
 /// How many of a network's linear layers are at 8 bits, and how many it has.
 pub struct Narrowed {
     pub layers: usize,
@@ -23,6 +26,10 @@ pub fn narrow(network: &mut Network, spec: &NetworkSpec) -> Result<Narrowed> {
     let sizes: Vec<_> = network.packed_linears().iter().map(|linear| linear.weight_count()).collect();
     let (count, samples) = (sizes.len(), &spec.varied_samples);
     ensure!(!samples.is_empty(), "it is for text models");
+    ensure!(
+        !spec.is_modern_bert(),
+        "ModernBERT stays at 16 bits, since at 8 a few texts go far off, too few for a check to meet"
+    );
 
     network.packed_linears().into_iter().for_each(|linear| linear.watch_inputs());
     let one_by_one: candle_core::Result<Vec<_>> = samples.chunks(1).map(|sample| network.embed(sample)).collect();
@@ -50,6 +57,9 @@ pub fn narrow(network: &mut Network, spec: &NetworkSpec) -> Result<Narrowed> {
         layers.sort_by(|&a, &b| harms[a].total_cmp(&harms[b]));
         loop {
             layers.truncate(layers.len().saturating_sub(count.div_ceil(STEPS)));
+            if layers.len() < count - count / MOST_KEPT {
+                layers.clear();
+            }
             if passes(errors_with(&layers)?) {
                 break;
             }

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use crate::{
     Tokens,
     checkpoint::WeightsFiles,
+    family::Family,
     head::{Step, StepSpec},
     image_encoder::ImageSpec,
     resnet::{ResNet, ResNetSpec},
@@ -47,6 +48,16 @@ pub struct NetworkSpec {
 }
 
 impl NetworkSpec {
+    /// Its rounding errors are far larger than other families', and vary far more from text to text.
+    pub(crate) fn is_modern_bert(&self) -> bool {
+        matches!(&self.architecture, Architecture::Transformer(layers) if layers.family == Family::ModernBert)
+    }
+
+    /// Whether its weights are still on disk as they were read, so that a processor can load them.
+    pub fn can_be_loaded(&self) -> bool {
+        self.weights.open().is_ok()
+    }
+
     pub fn weight_bytes(&self, backend: &Backend) -> u64 {
         let head: u64 = self.head.iter().map(StepSpec::own_parameters).sum();
         self.weights.parameters * backend.bytes_per_weight() + head * backend.after_pooling().bytes_per_weight()

@@ -39,9 +39,14 @@ enum Place {
 
 impl Repository {
     pub fn open(source: &Source) -> Result<Self> {
+        Self::open_version(source, false)
+    }
+
+    /// With `latest`, a Hub model that is cached is brought up to date.
+    pub fn open_version(source: &Source, latest: bool) -> Result<Self> {
         let place = match source {
             Source::Folder(path) => Place::Folder(path.clone()),
-            Source::Hub { id, revision } => Place::Hub(Box::new(HubModel::open(id, revision.as_deref())?)),
+            Source::Hub { id, revision } => Place::Hub(Box::new(HubModel::open(id, revision.as_deref(), latest)?)),
         };
         Ok(Self { place, found: RefCell::default() })
     }

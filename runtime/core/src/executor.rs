@@ -24,6 +24,7 @@ type Launch<I, O> = Box<dyn FnMut() -> io::Result<WarmProcessor<I, O>> + Send>;
 pub struct ExecutorSpec<I, O> {
     /// For the log.
     pub name: String,
+    pub device: Arc<str>,
     /// Starts a processor with its models loaded. It is called on the executor's thread, and again after each death.
     pub launch: Launch<I, O>,
     /// How long callers wait for it to restart, unless its last start took over half of that.
@@ -49,13 +50,19 @@ pub(crate) struct Executor<I, O> {
 }
 
 impl<I: Send + 'static, O: Send + 'static> Executor<I, O> {
-    /// Reports on `started` how the first launch went, and if it went well, serves until the runtime stops.
+    /// Reports on `started` how the first launch went, and if it went well, serves until it is dismissed or the runtime stops.
     pub fn run(mut self, started: flume::Sender<io::Result<()>>) {
+        self.keep_serving(started);
+        self.shared.change(|state| state.vacate(self.id, |seat| (seat.has_ended, seat.is_parked) = (true, true)));
+    }
+
+    fn keep_serving(&mut self, started: flume::Sender<io::Result<()>>) {
         let mut first = match self.spec.stands_in_for.is_empty().then(|| self.launch()).transpose() {
             Ok(first) => first,
             Err(error) => return drop(started.send(Err(error))),
         };
         let _ = started.send(Ok(()));
+        drop(started);
         let (mut pause, mut exile) = (Duration::ZERO, Duration::ZERO);
         while let Some(mut processor) = first.take().or_else(|| self.relaunch(&mut pause)) {
             let (mut held, since) = (VecDeque::new(), Instant::now());
@@ -85,16 +92,20 @@ impl<I: Send + 'static, O: Send + 'static> Executor<I, O> {
         }
     }
 
+    fn model_of(&self, batch: &Batch<I>) -> Arc<str> {
+        self.shared.models.read()[batch.model()].clone()
+    }
+
     fn report(&self, batch: &Batch<I>, took: Duration, error: Option<&Error>) {
         if let Some(observer) = &self.shared.observer {
-            let (model, items) = (&self.shared.models[batch.model()], batch.inputs().len());
+            let (model, items) = (&self.model_of(batch), batch.inputs().len());
             observer(BatchReport { processor: self.id, model, items, took, error });
         }
     }
 
     fn log(&self, ending: &io::Result<Ending>, pid: u32, running: Option<&Batch<I>>) {
         let (processor, items) = (&self.spec.name, running.map(|batch| batch.inputs().len()));
-        let model = running.map(|batch| &self.shared.models[batch.model()]);
+        let model = running.map(|batch| self.model_of(batch).to_string());
         let names = |batch| -> Vec<_> {
             self.shared.change(|state| state.scheduler.names_in(batch).take(MOST_LOGGED_REQUESTS).cloned().collect())
         };
@@ -110,14 +121,13 @@ impl<I: Send + 'static, O: Send + 'static> Executor<I, O> {
     }
 
     fn launch(&mut self) -> io::Result<Box<dyn Processor<I, O>>> {
-        let WarmProcessor { processor, mut profiles, gpu_memory, load_time } = (self.spec.launch)()?;
-        let profiles = (0..self.shared.models.len()).map(|model| profiles.remove(&model)).collect();
+        let WarmProcessor { processor, profiles, gpu_memory, load_time } = (self.spec.launch)()?;
         self.load_time = load_time;
         self.shared.change(|state| state.processor_up(self.id, &*processor, profiles, gpu_memory));
         Ok(processor)
     }
 
-    /// Tries with growing pauses. `None` means that the runtime stopped first.
+    /// Tries with growing pauses. `None` means that it was dismissed first, or the runtime stopped.
     fn relaunch(&mut self, pause: &mut Duration) -> Option<Box<dyn Processor<I, O>>> {
         while self.shared.await_turn(self.id, *pause) {
             let longest = match self.shared.change(|state| state.scheduler.is_covered(self.id)) {

@@ -33,6 +33,7 @@ mod processor;
 mod report;
 mod runtime;
 pub mod scheduler;
+mod staffing;
 pub mod telemetry;
 mod warm_up;
 

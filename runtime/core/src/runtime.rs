@@ -1,33 +1,32 @@
 //! The scheduler behind a lock, with the real clock and the executors' threads.
 
 use std::{
-    io,
+    collections::BTreeMap,
     sync::Arc,
     thread::JoinHandle,
     time::{Duration, Instant},
 };
 
-use parking_lot::{Condvar, Mutex};
+use parking_lot::{Condvar, Mutex, RwLock};
 use serde::{Deserialize, Serialize};
 use tokio::sync::oneshot;
 
 use crate::{
-    Code, Error, ExecutorSpec, Few, Finished, GpuMemory, Job, JobId, ModelId, Observer, Outcome, Processor,
-    ProcessorId, Progress, Waker,
-    executor::Executor,
-    scheduler::{
-        Batch, BatchCosts, Comeback, Forecast, FunctionRules, ModelCounts, Next, Presence, Profile, Prospect, Scheduler,
-    },
+    Code, Error, Few, Finished, GpuMemory, Job, JobId, ModelId, Observer, Outcome, Processor, ProcessorId, Progress,
+    Waker,
+    scheduler::{Batch, BatchCosts, Comeback, Forecast, ModelCounts, Next, Presence, Profile, Prospect, Scheduler},
 };
 
 pub struct Runtime<I, O> {
-    shared: Arc<Shared<I, O>>,
-    threads: Mutex<Vec<JoinHandle<()>>>,
+    pub(crate) shared: Arc<Shared<I, O>>,
+    pub(crate) threads: Mutex<Vec<JoinHandle<()>>>,
 }
 
 pub(crate) struct Shared<I, O> {
     /// Their names, for the log.
-    pub models: Vec<String>,
+    pub models: RwLock<Vec<Arc<str>>>,
+    /// By processor.
+    pub devices: RwLock<Vec<Arc<str>>>,
     pub observer: Option<Observer>,
     state: Mutex<State<I, O>>,
     /// Of the phase, of a processor's presence, and while closing, of the last job's end.
@@ -36,14 +35,14 @@ pub(crate) struct Shared<I, O> {
 
 pub(crate) struct State<I, O> {
     pub scheduler: Scheduler<I, O, oneshot::Sender<Outcome<O>>>,
-    seats: Vec<Seat>,
-    phase: Phase,
+    pub seats: Vec<Seat>,
+    pub phase: Phase,
     to_wake: Few<Waker>,
     presence_changed: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
-enum Phase {
+pub(crate) enum Phase {
     Serving,
     /// New jobs are refused, and open ones go on.
     Closing,
@@ -52,19 +51,29 @@ enum Phase {
 
 /// One executor's place in the runtime.
 #[derive(Default)]
-struct Seat {
+pub(crate) struct Seat {
     name: String,
     /// Its processor's PID and waker, while that is up.
     processor: Option<(u32, Waker)>,
     wants_work: bool,
     /// The model of the batch that it runs, and since when.
     running: Option<(ModelId, Instant)>,
-    launches: u64,
+    restarts: u64,
+    /// Whether its last processor died or was killed, so that its next is a restart.
+    was_lost: bool,
+    /// Whether its executor has no process, and waits to be needed.
+    pub is_parked: bool,
+    pub is_dismissed: bool,
+    pub has_ended: bool,
     /// By the processor's own account, now and at peak.
     gpu_bytes: Option<(u64, u64)>,
 }
 
 impl Seat {
+    pub fn new(name: String) -> Self {
+        Self { name, ..Self::default() }
+    }
+
     fn account(&mut self, report: Option<GpuMemory>) {
         let peak = self.gpu_bytes.map_or(0, |(_, peak)| peak);
         self.gpu_bytes = report.map(|GpuMemory { held_bytes, .. }| (held_bytes, held_bytes.max(peak)));
@@ -83,6 +92,8 @@ pub enum ProcessorState {
     Restarting,
     /// It cannot restart, or keeps dying, and is tried now and then.
     Withdrawn,
+    /// An operator has taken it off its device.
+    Suspended,
     /// It starts only to take over from others.
     Standby,
     /// Its function fails on every input, and is tried now and then.
@@ -132,12 +143,21 @@ impl<I, O> Shared<I, O> {
         result
     }
 
-    /// Blocks for `pause`, and then for as long as the processor is not needed. It is `false` if the runtime stops.
+    /// Blocks for `pause`, and then for as long as the processor is not needed. It is `false` if it never will be.
     pub fn await_turn(&self, id: ProcessorId, pause: Duration) -> bool {
-        let (mut state, is_running) = (self.state.lock(), |state: &State<I, O>| state.phase < Phase::Stopping);
+        let is_running = |state: &State<I, O>| state.phase < Phase::Stopping && !state.seats[id].is_dismissed;
+        let mut state = self.state.lock();
+        state.seats[id].is_parked = true;
+        self.changed.notify_all();
         self.changed.wait_while_for(&mut state, |state| is_running(state) && state.scheduler.is_needed(id), pause);
         self.changed.wait_while(&mut state, |state| is_running(state) && !state.scheduler.call_up(id));
+        state.seats[id].is_parked = false;
         is_running(&state)
+    }
+
+    /// For a change of the phase, or of a processor's presence.
+    pub fn wait_until(&self, is_done: impl Fn(&State<I, O>) -> bool) {
+        self.changed.wait_while(&mut self.state.lock(), |state| !is_done(state));
     }
 }
 
@@ -178,17 +198,18 @@ impl<I, O> State<I, O> {
         &mut self,
         id: ProcessorId,
         processor: &dyn Processor<I, O>,
-        profiles: Vec<Option<Profile>>,
+        mut profiles: BTreeMap<ModelId, Profile>,
         gpu_memory: Option<GpuMemory>,
     ) {
-        self.scheduler.processor_up(id, profiles);
+        self.scheduler.processor_up(id, (0..self.scheduler.models()).map(|model| profiles.remove(&model)).collect());
         self.seats[id].processor = Some((processor.pid(), processor.waker()));
-        self.seats[id].launches += 1;
+        self.seats[id].restarts += u64::from(self.seats[id].was_lost);
         self.seats[id].account(gpu_memory);
         self.note_presence();
     }
 
     pub fn processor_down(&mut self, id: ProcessorId, held: Vec<Batch<I>>, crash: Option<Error>) -> Comeback {
+        self.seats[id].was_lost = crash.is_some() || !held.is_empty();
         let comeback = self.scheduler.processor_down(id, held, crash, Instant::now());
         (self.seats[id].processor, self.seats[id].running) = (None, None);
         self.seats[id].account(None);
@@ -207,42 +228,22 @@ impl<I, O> State<I, O> {
     }
 
     /// Any executor may now have work, or have none, be it up or down.
-    fn note_presence(&mut self) {
+    pub fn note_presence(&mut self) {
         self.presence_changed = true;
         self.to_wake.extend(self.seats.iter().filter_map(Seat::waker));
     }
 }
 
-impl<I: Send + 'static, O: Send + 'static> Runtime<I, O> {
-    /// `models` has each model's name, and its rules unless it is a built-in one. There is no processor yet.
-    pub fn new(models: Vec<(String, Option<FunctionRules<I>>)>, observer: Option<Observer>) -> Self {
-        let (models, rules) = models.into_iter().unzip();
-        let (scheduler, seats) = (Scheduler::new(rules), Vec::new());
+impl<I, O> Runtime<I, O> {
+    /// It has no model and no processor yet.
+    pub fn new(observer: Option<Observer>) -> Self {
+        let (scheduler, seats) = (Scheduler::new(Vec::new()), Vec::new());
         let state = State { scheduler, seats, phase: Phase::Serving, to_wake: Few::new(), presence_changed: false };
-        let shared = Shared { models, observer, state: Mutex::new(state), changed: Condvar::new() };
+        let (models, devices) = Default::default();
+        let shared = Shared { models, devices, observer, state: Mutex::new(state), changed: Condvar::new() };
         Self { shared: Arc::new(shared), threads: Mutex::default() }
     }
 
-    /// Gives each the next [`ProcessorId`]. It returns when all but the standbys are loaded and warm, or with the first
-    /// that could not be.
-    pub fn add(&self, executors: Vec<ExecutorSpec<I, O>>) -> io::Result<()> {
-        let (count, (report, reports)) = (executors.len(), flume::bounded(executors.len()));
-        for spec in executors {
-            let id = self.shared.change(|state| {
-                state.seats.push(Seat { name: spec.name.clone(), ..Seat::default() });
-                state.scheduler.add_processor(spec.stands_in_for.clone())
-            });
-            let (shared, report) = (self.shared.clone(), report.clone());
-            let executor = Executor { id, spec, shared, load_time: Duration::ZERO, running_since: Instant::now() };
-            let thread = std::thread::Builder::new().name(format!("executor-{id}"));
-            self.threads.lock().push(thread.spawn(move || executor.run(report))?);
-        }
-        drop(report);
-        (0..count).try_for_each(|_| reports.recv().map_err(io::Error::other)?)
-    }
-}
-
-impl<I, O> Runtime<I, O> {
     pub fn submit(&self, job: Job<I>) -> Ticket<I, O> {
         self.submit_within(job, usize::MAX)
     }
@@ -293,10 +294,10 @@ impl<I, O> Runtime<I, O> {
         self.shared.state.lock().scheduler.has_no_processor(model)
     }
 
-    /// The first model that has no processor up, or whose function is known to fail on everything.
-    pub fn first_unhealthy(&self) -> Option<ModelId> {
+    /// The first of `models` that has no processor up, or whose function is known to fail on everything.
+    pub fn first_unhealthy(&self, mut models: impl Iterator<Item = ModelId>) -> Option<ModelId> {
         let state = self.shared.state.lock();
-        (0..self.shared.models.len()).find(|&model| !state.scheduler.is_healthy(model, Instant::now()))
+        models.find(|&model| !state.scheduler.is_healthy(model, Instant::now()))
     }
 
     pub fn status(&self) -> Status {
@@ -307,6 +308,7 @@ impl<I, O> Runtime<I, O> {
             running: seat.running,
             pid: seat.processor.as_ref().map(|(pid, _)| *pid),
             state: match scheduler.presence(id) {
+                Presence::Lost if scheduler.is_on_leave(id) => ProcessorState::Suspended,
                 Presence::Starting { .. } => ProcessorState::Restarting,
                 Presence::Lost => ProcessorState::Withdrawn,
                 Presence::Dormant => ProcessorState::Standby,
@@ -314,12 +316,12 @@ impl<I, O> Runtime<I, O> {
                 Presence::Up if scheduler.is_idle(id) => ProcessorState::Idle,
                 Presence::Up => ProcessorState::Busy,
             },
-            restarts: seat.launches.saturating_sub(1),
+            restarts: seat.restarts,
             gpu_bytes: seat.gpu_bytes,
             batch_costs: scheduler.batch_costs(id, Instant::now()),
         };
         let processors = state.seats.iter().enumerate().map(processor).collect();
-        let rates = (0..self.shared.models.len()).map(|model| scheduler.likely_rate(model)).collect();
+        let rates = (0..scheduler.models()).map(|model| scheduler.likely_rate(model)).collect();
         Status { open_jobs: scheduler.open_jobs(), models: scheduler.counts(), rates, processors }
     }
 
@@ -338,8 +340,7 @@ impl<I, O> Runtime<I, O> {
             }
         });
         self.stop_waiting_for_full_batches();
-        let is_busy = |state: &mut State<I, O>| state.phase == Phase::Closing && state.scheduler.open_jobs() > 0;
-        self.shared.changed.wait_while(&mut self.shared.state.lock(), is_busy);
+        self.shared.wait_until(|state| state.phase != Phase::Closing || state.scheduler.open_jobs() == 0);
     }
 
     /// Fails the open jobs as unavailable, and tells the executors to end their processors. It waits `patience` for

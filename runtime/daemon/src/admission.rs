@@ -48,7 +48,7 @@ impl Demand {
         for &(model, cost) in &self.0 {
             let behind = (behind as f64 * cost as f64 / self.cost() as f64) as u64;
             let forecast = node.runtime.forecast(Prospect { model, cost, patient, behind });
-            let (alone, starts_in, limit) = (forecast.alone, forecast.starts_in, node.max_queue_time);
+            let (alone, starts_in, limit) = (forecast.alone, forecast.starts_in, node.config.max_queue_time);
             if alone / HOPELESS > time_left {
                 let message = format!("this would take about {alone:.1?}, which is past its timeout");
                 return Err(Error::new(Code::DeadlineExceeded, message));

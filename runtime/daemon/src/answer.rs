@@ -139,7 +139,7 @@ fn has_tokens(about: &About) -> bool {
 impl<'a> Receipt<'a> {
     pub fn new(node: &Node, about: &'a About, served: &Served<Output>) -> Self {
         let milliseconds = |time: Duration| time.as_micros() as f64 / 1e3;
-        let mut devices: Vec<_> = served.processors.iter().map(|&id| node.placement.processors[id].0).collect();
+        let mut devices: Vec<_> = served.processors.iter().map(|&id| node.device_of(id)).collect();
         devices.sort_unstable();
         devices.dedup();
         Self {

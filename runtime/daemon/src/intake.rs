@@ -100,7 +100,7 @@ pub struct Intake {
 
 impl Intake {
     pub fn new(catalog: &Catalog, id: ModelId, default_prompt: &Prompt, options: &Options) -> Result<Self, Error> {
-        let model = catalog.loaded[id].model.clone();
+        let model = catalog.loaded[&id].model.clone();
         let prompt = options.prompt_name.as_ref().map_or(Some(default_prompt), |name| model.prompts.named.get(name));
         let prompt = prompt.cloned().ok_or_else(|| {
             let known: Vec<_> = model.prompts.named.keys().collect();

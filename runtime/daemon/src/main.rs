@@ -7,11 +7,13 @@ mod catalog;
 mod client;
 mod commands;
 mod config;
+mod control;
 mod devices;
 mod history;
 mod intake;
 mod items;
 mod json;
+mod lease;
 mod ledger;
 mod logging;
 mod metrics;
@@ -64,6 +66,12 @@ enum Command {
     },
     /// Show what a running daemon is doing
     Status(commands::status::Options),
+    /// Have a running daemon apply its configuration file as it is now
+    Reload(commands::control::Reload),
+    /// Have a running daemon finish a device's batches and free its memory
+    Suspend(commands::control::OnDevice),
+    /// Bring a suspended device back
+    Resume(commands::control::OnDevice),
     /// Write a model to a folder that serves on a host with no network
     Pull(commands::pull::Options),
     /// Time the models at each batch size, or load a running server
@@ -97,7 +105,10 @@ struct ConfigFile {
 
 fn run(command: Command) -> anyhow::Result<()> {
     match command {
-        Command::Serve { file, overrides } => commands::serve::run(Config::load(file.config.as_deref(), &overrides)?),
+        Command::Serve { file, overrides } => commands::serve::run(file.config, overrides),
+        Command::Reload(options) => commands::control::reload(&options),
+        Command::Suspend(options) => commands::control::change_device(&options, "suspend"),
+        Command::Resume(options) => commands::control::change_device(&options, "resume"),
         Command::Check { file, overrides } => commands::check(&Config::load(Some(&file), &overrides)?),
         Command::Status(options) => commands::status::run(&options),
         Command::Pull(options) => commands::pull::run(&options),

@@ -1,4 +1,4 @@
-//! Everything that a serving daemon holds.
+//! Everything that a serving daemon holds, for one configuration. A reload makes the next node from it.
 
 use std::{
     collections::BTreeMap,
@@ -8,7 +8,7 @@ use std::{
 
 use anyhow::Result;
 use batchd_core::{
-    Runtime,
+    ProcessorId,
     nvml::GpuWatch,
     telemetry::{Meter, SAMPLE_INTERVAL},
 };
@@ -17,13 +17,13 @@ use parking_lot::Mutex;
 
 use crate::{
     budget::Budget,
-    catalog::Catalog,
-    config::Config,
-    devices::{self, DeviceRecord, Placement},
+    catalog::{Catalog, Reader},
+    config::{Config, Device},
+    devices::{self, Before, Placement},
     history::History,
+    lease::Runtime,
     ledger::Ledger,
     status::Status,
-    value::{Input, Output},
 };
 
 /// So that the first status has NVML's readings, unless NVML is slow.
@@ -35,56 +35,81 @@ pub struct Node {
     pub history: Arc<History>,
     pub catalog: Catalog,
     pub placement: Placement,
-    /// For each of the placement's devices that is a GPU.
-    pub gpu_watches: Vec<Option<GpuWatch>>,
-    pub runtime: Arc<Runtime<Input, Output>>,
+    /// By UUID.
+    pub gpu_watches: BTreeMap<String, Arc<GpuWatch>>,
+    pub runtime: Arc<Runtime>,
 
     /// For prepared requests whose callers are waiting.
     pub pending: Arc<Budget>,
     /// For large bodies on their way in, and for stored results on their way out.
     pub transfers: Arc<Budget>,
-    pub meter: Mutex<Meter>,
-    pub max_body_bytes: u64,
+    pub meter: Arc<Mutex<Meter>>,
+
     /// The most that is set aside for one request on a guess at its outputs.
     pub most_estimated_bytes: u64,
-    pub request_timeout: Option<Duration>,
-    pub max_queue_time: Duration,
-    pub client_timeout: Duration,
+
     pub started: Instant,
 }
 
 impl Node {
     /// Blocks until every model can be served.
     pub fn start(config: &Config, history: Arc<History>) -> Result<Self> {
-        let catalog = Catalog::read(config)?;
-        let (placement, executors) = devices::place(config, &catalog)?;
-        let runtime = Arc::new(Runtime::new(catalog.rules(), Some(history.observer())));
-        runtime.add(executors)?;
-        let watch = |record: &DeviceRecord| Some(GpuWatch::start(record.gpu.as_ref()?.uuid.clone()));
-        let gpu_watches: Vec<_> = placement.devices.iter().map(watch).collect();
-        let until = Instant::now() + FIRST_SAMPLE_WAIT;
-        gpu_watches.iter().flatten().for_each(|watch| watch.await_first_sample(until));
-        let node = Self {
+        let empty = Self {
             config: config.clone(),
+            runtime: Arc::new(Runtime::new(Some(history.observer()))),
             history,
-            catalog,
-            placement,
-            gpu_watches,
-
-            runtime,
+            catalog: Catalog::default(),
+            placement: Placement::default(),
+            gpu_watches: BTreeMap::new(),
             pending: Budget::new(config.max_pending_bytes.0),
             // A compressed body is held beside its text for a moment.
             transfers: Budget::new(config.max_pending_bytes.0.max(config.max_body_bytes.0.saturating_mul(2))),
-            meter: Mutex::new(Meter::new()?),
-            max_body_bytes: config.max_body_bytes.0,
+            meter: Mutex::new(Meter::new()?).into(),
             most_estimated_bytes: config.max_pending_bytes.min(config.max_result_bytes).0 / 4,
-            request_timeout: config.request_timeout,
-            max_queue_time: config.max_queue_time,
-            client_timeout: config.client_timeout,
             started: Instant::now(),
         };
-        node.sample_processes();
+        let mut node = empty.next(config, &[], &[])?;
+        node.started = Instant::now();
+        node.take_over();
         Ok(node)
+    }
+
+    /// Loads what `config` adds or changes, and the models named in `afresh`, beside what this node runs. The two share all else.
+    pub fn next(&self, config: &Config, afresh: &[String], suspended: &[Device]) -> Result<Self> {
+        let catalog = Reader { config, runtime: &self.runtime, before: &self.catalog, afresh }.read()?;
+        let (mut placement, executors) =
+            devices::place(config, &catalog, Before { posts: &self.placement.posts, suspended })?;
+        placement.staff(&self.runtime, executors)?;
+
+        let uuids = placement.devices.iter().filter_map(|record| Some(record.gpu.as_ref()?.uuid.clone()));
+        let watch =
+            |uuid: &String| self.gpu_watches.get(uuid).cloned().unwrap_or_else(|| GpuWatch::start(uuid.clone()).into());
+        let gpu_watches: BTreeMap<_, _> = uuids.map(|uuid| (uuid.clone(), watch(&uuid))).collect();
+        let until = Instant::now() + FIRST_SAMPLE_WAIT;
+        gpu_watches.values().for_each(|watch| watch.await_first_sample(until));
+        Ok(Self {
+            config: config.clone(),
+            history: self.history.clone(),
+            catalog,
+            placement,
+            gpu_watches,
+            runtime: self.runtime.clone(),
+            pending: self.pending.clone(),
+            transfers: self.transfers.clone(),
+            meter: self.meter.clone(),
+            ..*self
+        })
+    }
+
+    /// To be called once this is the node that serves.
+    pub fn take_over(&self) {
+        self.catalog.ids().for_each(|model| self.runtime.rename_model(model, &self.catalog.name_of(model)));
+        self.sample_processes();
+    }
+
+    /// The processor may be another node's, since nodes share the queues of the models that they have in common.
+    pub fn device_of(&self, processor: ProcessorId) -> Device {
+        self.runtime.device_of(processor).parse().expect("each executor is given its device's name")
     }
 
     fn sample_processes(&self) {
@@ -94,12 +119,13 @@ impl Node {
     }
 
     /// Samples the node for its history, and logs each active model's work. It never returns.
-    pub async fn keep_house(&self, ledger: &Ledger) {
+    pub async fn keep_house(ledger: &Ledger) {
         let (mut logged_at, mut logged) = (Instant::now(), BTreeMap::<String, (u64, u64)>::new());
         loop {
-            let status = Status::take(self, ledger);
-            self.history.sample(&status);
-            if logged_at.elapsed() >= self.config.log_interval {
+            let node = ledger.node();
+            let status = Status::take(&node, ledger);
+            node.history.sample(&status);
+            if logged_at.elapsed() >= node.config.log_interval {
                 for (model, queue) in status.queues() {
                     let (items, batches) = logged.get(model).copied().unwrap_or_default();
                     let (items_served, items_waiting) = (queue.items_served.saturating_sub(items), queue.items_waiting);
@@ -112,8 +138,9 @@ impl Node {
                 }
                 logged_at = Instant::now();
             }
+            drop(node);
             tokio::time::sleep(SAMPLE_INTERVAL).await;
-            self.sample_processes();
+            ledger.node().sample_processes();
         }
     }
 }

@@ -13,9 +13,9 @@ pub const MEDIUM_BYTES: usize = 1 << 20;
 /// own queue, also means that a caller who leaves takes the work along.
 static LANES: LazyLock<[Semaphore; 3]> = LazyLock::new(|| [(); 3].map(|()| Semaphore::new(platform::usable_cores())));
 
-/// The blocking threads that the runtime must allow: the lanes', and one for starting and stopping.
+/// The blocking threads that the runtime must allow: the lanes', one for starting and stopping, and one for a reload.
 pub fn threads() -> usize {
-    LANES.len() * platform::usable_cores() + 1
+    LANES.len() * platform::usable_cores() + 2
 }
 
 /// Runs `work`, which handles about `bytes`: here if they are few, and otherwise where it holds up no connection.

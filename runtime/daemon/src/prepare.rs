@@ -72,6 +72,8 @@ pub struct Ask<'a> {
 
 /// What an answer needs beside the outputs.
 pub struct About {
+    /// It keeps this version of the model served.
+    pub node: Arc<Node>,
     pub id: Arc<str>,
     pub group: Option<Arc<str>>,
     pub model: Arc<NamedModel>,
@@ -146,8 +148,17 @@ impl<'a> Ask<'a> {
             (partial == Some(true), encoding_format.unwrap_or_default(), id.is_some());
         // These rise with time, so the store's index grows at one end.
         let id = id.unwrap_or_else(|| (&*uuid::Uuid::now_v7().hyphenated().encode_lower(&mut [0; 36])).into());
-        let mut about =
-            About { id, group, model: named.clone(), partial, tally: Arc::default(), shape: None, format, began };
+        let mut about = About {
+            node: node.clone(),
+            id,
+            group,
+            model: named.clone(),
+            partial,
+            tally: Arc::default(),
+            shape: None,
+            format,
+            began,
+        };
 
         let mut input_bytes = input.as_json().map_or(0, |json| json.get().len() as u64);
         // One huge output must not make a request look too large ever to fit.
@@ -187,7 +198,7 @@ impl<'a> Ask<'a> {
                 (values.len(), output_bytes, demand, Work::Values(function.id, values))
             }
         };
-        let timeout = timeout_ms.map(Duration::from_millis).or(node.request_timeout);
+        let timeout = timeout_ms.map(Duration::from_millis).or(node.config.request_timeout);
         Ok(Checked {
             about,
             has_callers_id,

@@ -93,3 +93,43 @@ fn a_gpu_that_hangs_at_the_start_is_passed_over_after_load_timeout() {
     assert_eq!(served_by(&daemon, json!({"input": "a"})), ["cpu"]);
     assert_mentions(&daemon.status()["cpu_fallback"]["reason"], &["load_timeout"]);
 }
+
+#[test]
+fn a_suspended_gpu_frees_its_memory_and_leaves_its_work_to_the_other_and_then_the_cpu() {
+    let (rig, model, request) = (Rig::new("512,512"), TinyModel::copy(), random_request(4, 20, 30));
+    let daemon = Daemon::spawn(&mut rig.serve("auto", &model));
+    let order = |device: &str, action: &str| {
+        daemon.post(&format!("/v1/admin/devices/{device}/{action}"), json!({})).expect(200)
+    };
+    let (used, first) = (|| daemon.status()["devices"][0]["memory_used_bytes"].as_u64().unwrap(), daemon.processor());
+    let before = used();
+    assert_eq!(order("cuda:0", "suspend"), json!({"suspended": ["cuda:0"], "unserved": []}));
+    assert!(has_ended(first) && served_by(&daemon, request.clone()) == ["cuda:1"]);
+    eventually("NVML saw it", || used() < before);
+    assert_eq!(order("cuda:1", "suspend")["unserved"], json!([]));
+    assert_eq!(served_by(&daemon, request.clone()), ["cpu"]);
+    order("cuda:0", "resume");
+    eventually("the CPU handed back", || served_by(&daemon, request.clone()) == ["cuda:0"]);
+    assert_eq!(daemon.status()["processors"][1]["state"], "suspended");
+}
+
+#[test]
+fn a_reload_adds_and_drops_gpus_and_never_lets_a_model_fall_off_one() {
+    let (rig, model) = (Rig::new("512,512"), TinyModel::copy());
+    let file =
+        |devices: &str, more: &str| format!("device = '{devices}'\n[models.m]\nsource = {:?}\n{more}", model.path());
+    let daemon = Daemon::spawn(&mut rig.serve_config(&file("cuda:0", "")));
+    let reload = |devices, more| {
+        rig.set("batchd.toml", file(devices, more));
+        daemon.post("/v1/admin/reload", json!({}))
+    };
+    let first = daemon.processor();
+    assert_eq!(reload("cuda", "").expect(200)["processors_started"], 1);
+    assert_eq!((devices_in_use(&daemon), daemon.processor()), (json!(["cuda:0", "cuda:1"]), first));
+    assert_eq!(reload("cuda:1", "").expect(200)["processors_started"], 0);
+    eventually("the first GPU was left", || has_ended(first));
+
+    rig.set("gpu0.foreign-mb", 500);
+    reload("auto", "precision = 'f32'").expect_error(422, "invalid_input", "would lose cuda:1");
+    assert_eq!(served_by(&daemon, json!({"input": "a"})), ["cuda:1"]);
+}

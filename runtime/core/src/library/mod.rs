@@ -87,7 +87,8 @@ impl<I: Send + 'static, O: Send + Sync + 'static> Batcher<I, O> {
 
     pub fn with_options(options: Options, function: impl BatchFunction<I, Output = O>) -> Self {
         let rules = FunctionRules { max_wait: options.max_wait, retry_for: options.retry_for, example: None };
-        let runtime = Arc::new(Runtime::new(vec![("the function".into(), Some(rules))], None));
+        let runtime = Arc::new(Runtime::new(None));
+        runtime.add_model("the function", Some(rules));
         let results = ResultMap::new(runtime.clone(), &options);
         let batcher = Self { runtime, results, options, hasher: RandomState::new() };
         batcher.add_worker(function);
@@ -108,6 +109,7 @@ impl<I: Send + 'static, O: Send + Sync + 'static> Batcher<I, O> {
         };
         let executor = ExecutorSpec {
             name: "worker".into(),
+            device: "cpu".into(),
             launch: Box::new(launch),
             restart_wait: Duration::ZERO,
             stands_in_for: Vec::new(),

@@ -12,6 +12,10 @@ impl FairShares {
         Self { served: vec![0.0; flows], clock: 0.0 }
     }
 
+    pub fn add_flow(&mut self) {
+        self.served.push(0.0);
+    }
+
     fn start(&self, flow: usize) -> f64 {
         self.served[flow].max(self.clock)
     }

@@ -97,6 +97,11 @@ impl Lane {
         }
     }
 
+    pub fn add_model(&mut self) {
+        self.profiles.push(None);
+        self.turns.add_flow();
+    }
+
     pub fn is_idle(&self) -> bool {
         self.flights.is_empty()
     }

@@ -14,6 +14,7 @@ mod lane;
 mod outage;
 mod presence;
 mod queue;
+mod roster;
 mod share;
 
 use std::{
@@ -55,7 +56,7 @@ pub enum Next<I> {
     },
     /// The running batch is a probe that hangs, or nobody wants it and a restart is quicker than waiting for it.
     Kill,
-    /// It is a standby, and has finished its work and is no longer needed.
+    /// It has finished its work, and is on leave, or a standby that is no longer needed.
     Retire,
 }
 
@@ -107,6 +108,8 @@ pub struct Scheduler<I, O, T> {
     abandoned: Vec<ProcessorId>,
     jobs: Jobs<OpenJob<O, T>>,
     ended: Vec<(T, Outcome<O>)>,
+    free_models: Vec<ModelId>,
+    free_processors: Vec<ProcessorId>,
 }
 
 impl<I, O, T> Scheduler<I, O, T> {
@@ -121,6 +124,8 @@ impl<I, O, T> Scheduler<I, O, T> {
             abandoned: Vec::new(),
             jobs: Jobs::new(),
             ended: Vec::new(),
+            free_models: Vec::new(),
+            free_processors: Vec::new(),
         }
     }
 

@@ -41,6 +41,7 @@ pub enum Comeback {
 /// What is known of a processor across its deaths.
 pub struct Post {
     pub presence: Presence,
+    pub is_on_leave: bool,
     models: Vec<ModelId>,
     /// If it is a standby, the models that it starts for when they have lost every other processor.
     stands_in_for: Vec<ModelId>,
@@ -53,6 +54,25 @@ pub struct Post {
 }
 
 impl Post {
+    pub fn new(stands_in_for: Vec<ModelId>) -> Self {
+        let (models, unexplained_deaths) = (stands_in_for.clone(), Vec::new());
+        let post = Self {
+            presence: Presence::Lost,
+            is_on_leave: false,
+            models,
+            stands_in_for,
+            unexplained_deaths,
+            convictions_in_a_row: 0,
+            failed_at: None,
+            ceiling: None,
+        };
+        Self { presence: post.first_presence(), ..post }
+    }
+
+    pub fn first_presence(&self) -> Presence {
+        if self.stands_in_for.is_empty() { Presence::Starting { excused: false } } else { Presence::Dormant }
+    }
+
     pub fn is_for(&self, model: ModelId) -> bool {
         self.models.contains(&model)
     }
@@ -90,28 +110,13 @@ impl Post {
 }
 
 pub fn no_processor() -> Error {
-    Error::new(Code::Unavailable, "the model has no processor, and none could be restarted in time; the log says why")
+    Error::new(
+        Code::Unavailable,
+        "the model has no processor: its devices are suspended, or none could be restarted in time, and the log says why",
+    )
 }
 
 impl<I, O, T> Scheduler<I, O, T> {
-    /// It starts down. With any models in `stands_in_for`, it is a standby.
-    pub fn add_processor(&mut self, stands_in_for: Vec<ModelId>) -> ProcessorId {
-        let presence = if stands_in_for.is_empty() { Presence::Starting { excused: false } } else { Presence::Dormant };
-        let models = stands_in_for.clone();
-        self.posts.push(Post {
-            presence,
-            models,
-            stands_in_for,
-            unexplained_deaths: Vec::new(),
-            convictions_in_a_row: 0,
-            failed_at: None,
-            ceiling: None,
-        });
-        self.lanes.push(Lane::new(vec![None; self.queues.len()]));
-        self.records.push(None);
-        self.lanes.len() - 1
-    }
-
     /// `profiles` has an entry for each model. A processor that runs a function runs nothing else.
     pub fn processor_up(&mut self, processor: ProcessorId, profiles: Vec<Option<Profile>>) {
         assert_eq!(profiles.len(), self.queues.len());
@@ -165,6 +170,9 @@ impl<I, O, T> Scheduler<I, O, T> {
                 }
             }
         }
+        if self.is_on_leave(processor) {
+            self.give_up_on(processor, now);
+        }
         comeback
     }
 
@@ -208,19 +216,23 @@ impl<I, O, T> Scheduler<I, O, T> {
         self.posts[processor].models.iter().all(|&model| others().any(|(_, post)| post.is_for(model)))
     }
 
-    /// Only a standby may not be.
+    /// Only a standby may not be, or one that is on leave.
     pub fn is_needed(&self, processor: ProcessorId) -> bool {
         let regulars =
             || self.posts.iter().filter(|post| post.stands_in_for.is_empty() && post.presence != Presence::Lost);
         let models = &self.posts[processor].stands_in_for;
         // One that has not been up yet has not said what it serves.
         let may_serve = |post: &Post, model| post.is_for(model) || post.models.is_empty();
-        models.is_empty() || models.iter().any(|&model| !regulars().any(|post| may_serve(post, model)))
+        let is_wanted = models.is_empty() || models.iter().any(|&model| !regulars().any(|post| may_serve(post, model)));
+        is_wanted && !self.is_on_leave(processor)
     }
 
     /// Whether a processor that is down should be started. A standby is called up or sent to rest here.
     pub fn call_up(&mut self, processor: ProcessorId) -> bool {
         let (is_needed, post) = (self.is_needed(processor), &mut self.posts[processor]);
+        if post.is_on_leave {
+            return false;
+        }
         if !is_needed {
             (post.presence, post.models) = (Presence::Dormant, post.stands_in_for.clone());
         } else if post.presence == Presence::Dormant {

@@ -1,4 +1,5 @@
 pub mod bench;
+pub mod control;
 pub mod pull;
 pub mod serve;
 pub mod status;

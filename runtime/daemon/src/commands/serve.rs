@@ -1,6 +1,6 @@
 //! `batchd serve`
 
-use std::{net::Ipv4Addr, sync::Arc, time::Duration};
+use std::{net::Ipv4Addr, path::PathBuf, sync::Arc, time::Duration};
 
 use anyhow::Result;
 use batchd_core::platform;
@@ -13,13 +13,13 @@ use tokio::{
 
 use crate::{
     catalog::Kind,
-    config::Config,
+    config::{Config, Overrides},
+    control::Control,
     history::History,
     ledger::Ledger,
     logging,
     node::Node,
-    pool,
-    routes::{self, Ready},
+    pool, routes,
     server::Server,
     store::Store,
     systemd,
@@ -28,7 +28,8 @@ use crate::{
 /// How long each step may take that follows the grace period.
 const STEP_TIME: Duration = Duration::from_millis(1500);
 
-pub fn run(config: Config) -> Result<()> {
+pub fn run(file: Option<PathBuf>, overrides: Overrides) -> Result<()> {
+    let config = Config::load(file.as_deref(), &overrides)?;
     platform::allow_huge_pages(false);
     logging::start(config.log_format, config.log_level);
 
@@ -38,50 +39,60 @@ pub fn run(config: Config) -> Result<()> {
         .thread_name("batchd-http")
         .enable_all()
         .build()?;
-    let ending = runtime.block_on(serve(config));
+    let ending = runtime.block_on(serve(config, file, overrides));
     // A download may still be running, and must not hold up the exit.
     runtime.shutdown_background();
     ending
 }
 
-async fn serve(config: Config) -> Result<()> {
-    let mut signals = StopSignals::new()?;
+async fn serve(config: Config, file: Option<PathBuf>, overrides: Overrides) -> Result<()> {
+    let (mut signals, mut hangups) = (StopSignals::new()?, signal(SignalKind::hangup())?);
     // Listening comes first, so that a port in use is reported at once, and /health/live answers during a download.
     let (gate, history) = (routes::Gate::default(), Arc::new(History::default()));
     let server = Server::start(&config, routes::router(gate.clone()), history.clone()).await?;
 
-    let (address, grace) = (server.address, config.shutdown_grace);
+    let address = server.address;
     let start = move || {
         let store = Store::open(config.state_dir.as_deref(), address, config.listen.0.ends_with(":0"))?;
         let node = Arc::new(Node::start(&config, history)?);
-        anyhow::Ok(Ready { ledger: Ledger::start(store, node.clone(), &config)?, node })
+        Ledger::start(store, node, &config)
     };
-    let ready = tokio::select! {
-        ready = tokio::task::spawn_blocking(start) => ready??,
+    let ledger = tokio::select! {
+        ledger = tokio::task::spawn_blocking(start) => ledger??,
         () = signals.next() => return Ok(()),
     };
-    gate.get_or_init(|| ready.clone());
+    let control = gate.get_or_init(|| Control::new(ledger.clone(), server.clone(), file, overrides));
     tracing::info!(%address, "ready");
     systemd::notify(&[NotifyState::Ready]);
     // A daemon whose workers, scheduler or ledger are stuck cannot get through this.
-    let watched = ready.clone();
-    tokio::spawn(systemd::feed_watchdog(move || drop((watched.node.runtime.status(), watched.ledger.status()))));
+    let watched = ledger.clone();
+    tokio::spawn(systemd::feed_watchdog(move || drop((watched.node().runtime.status(), watched.status()))));
     // The greeting is a courtesy, and standard output may be closed.
-    let _ = super::print(&greeting(&server, &ready.node));
+    let _ = super::print(&greeting(&server, &ledger.node()));
 
+    let reload_on_hangup = async {
+        while hangups.recv().await.is_some() {
+            // The log has the outcome.
+            let _ = control.clone().reload(Vec::new()).await;
+        }
+    };
     tokio::select! {
-        () = ready.node.keep_house(&ready.ledger) => {}
-        () = signals.next() => tracing::info!(?grace, "stopping once the work in flight is done; a second signal ends it at once"),
+        () = Node::keep_house(&ledger) => {}
+        () = reload_on_hangup => {}
+        () = signals.next() => {}
     }
+    let grace = ledger.node().config.shutdown_grace;
+    tracing::info!(?grace, "stopping once the work in flight is done; a second signal ends it at once");
     systemd::notify(&[NotifyState::Stopping]);
     tokio::select! {
-        () = shut_down(&server, ready, grace) => {}
+        () = shut_down(&server, &ledger, grace) => {}
         () = signals.next() => {}
     }
     Ok(())
 }
 
-async fn shut_down(server: &Server, Ready { node, ledger }: Ready, grace: Duration) {
+async fn shut_down(server: &Server, ledger: &Ledger, grace: Duration) {
+    let node = ledger.node();
     ledger.close();
     server.close();
     node.runtime.stop_waiting_for_full_batches();
@@ -99,8 +110,9 @@ async fn shut_down(server: &Server, Ready { node, ledger }: Ready, grace: Durati
     let _ = timeout(STEP_TIME, ledger.stop()).await;
 }
 
-fn greeting(Server { address, access, .. }: &Server, node: &Node) -> String {
-    let mut reachable = *address;
+fn greeting(server: &Server, node: &Node) -> String {
+    let (address, access) = (server.address, server.access());
+    let mut reachable = address;
     if address.ip().is_unspecified() {
         reachable.set_ip(Ipv4Addr::LOCALHOST.into());
     }

@@ -2,18 +2,37 @@
 
 use anyhow::{Context, Result, bail};
 use batchd_core::ModelId;
-use batchd_processor::gpus::FoundGpu;
+use batchd_processor::{Loaded, gpus::FoundGpu};
 
 use super::{
-    DeviceRecord, Obstacle, Paths, Placer, Role,
+    DeviceRecord, Obstacle, Paths, Placer, Post, Role,
     discovery::{self, Gpus},
     launch::{Launched, Launcher, Program},
 };
 use crate::config::{Device, Use, Wants};
 
+enum Staff {
+    Kept(Post),
+    New(Launched),
+}
+
+impl Staff {
+    fn find(kept: Option<Post>, launcher: &Launcher) -> std::io::Result<Self> {
+        kept.map_or_else(|| launcher.launch().map(Self::New), |post| Ok(Self::Kept(post)))
+    }
+
+    fn loaded(&self) -> &Loaded {
+        match self {
+            Self::Kept(Post { role: Role::BuiltIn(_, loaded), .. }) => loaded,
+            Self::Kept(_) => unreachable!("each role has its own kind of order"),
+            Self::New(launched) => &launched.loaded,
+        }
+    }
+}
+
 impl Placer<'_> {
     pub(super) fn place_built_in(&mut self) -> Result<()> {
-        let wants: Vec<_> = self.catalog.loaded.iter().map(|loaded| &loaded.identity.wants).collect();
+        let wants: Vec<_> = self.catalog.loaded.values().map(|loaded| &loaded.identity.wants).collect();
         let no_gpu = match self.config.may_use_gpus(&wants).then(discovery::find_gpus) {
             Some(Ok(gpus)) => self.place_on_gpus(&gpus, &wants).map(|()| None)?,
             Some(Err(Obstacle { reason, cure })) if self.config.requires_a_gpu(&wants) => {
@@ -24,31 +43,34 @@ impl Placer<'_> {
         };
         let on_gpus: Vec<_> = self.placed.iter().copied().collect();
         self.place_on_cpu(no_gpu)?;
-        self.place_standby(on_gpus);
-        Ok(())
+        self.place_standby(on_gpus)
     }
 
     /// For the models that are on GPUs alone, and that the CPU may fall back to.
-    fn place_standby(&mut self, mut models: Vec<ModelId>) {
+    fn place_standby(&mut self, mut models: Vec<ModelId>) -> Result<()> {
         models.retain(|&model| self.use_of(Device::Cpu, model) == Use::Fallback);
-        if !models.is_empty() {
-            let (program, paths) = (Program::Cpu { threads: self.config.cpu_threads }, Paths::default());
-            let launcher = Launcher::new(self.config, self.catalog, Device::Cpu, program, &models);
-            self.placement.standby = Some(self.executors.len());
-            self.add(Device::Cpu, Role::BuiltIn(paths.clone()), launcher.into_standby(self.catalog, paths));
+        if models.is_empty() {
+            return Ok(());
         }
+        let (program, paths) = (Program::Cpu { threads: self.config.cpu_threads }, Paths::default());
+        let launcher = Launcher::new(self.config, self.catalog, Device::Cpu, program, &models);
+        let order = format!("standby {}", launcher.order());
+        self.keep_or_add(Device::Cpu, Role::Standby(paths.clone()), order, launcher.into_standby(self.catalog, paths))
     }
 
     fn use_of(&self, device: Device, model: ModelId) -> Use {
-        self.config.use_of(device, &self.catalog.loaded[model].identity.wants)
+        self.config.use_of(device, &self.catalog.loaded[&model].identity.wants)
     }
 
     fn is_placed(&self, model: ModelId) -> bool {
         self.placed.contains(&model)
     }
 
+    /// In the order of their names.
     fn models(&self) -> impl Iterator<Item = ModelId> + use<> {
-        0..self.catalog.loaded.len()
+        let mut models: Vec<_> = self.catalog.loaded.keys().copied().collect();
+        models.sort_by_key(|&model| self.catalog.name_of(model));
+        models.into_iter()
     }
 
     fn place_on_gpus(&mut self, Gpus { executable, found }: &Gpus, wants: &[&Wants]) -> Result<()> {
@@ -60,22 +82,23 @@ impl Placer<'_> {
             let models: Vec<_> = self.models().filter(|&model| self.use_of(device, model) == Use::Always).collect();
             if !models.is_empty() {
                 let program = Program::Cuda { executable: executable.clone(), uuid: gpu.uuid.clone() };
-                wanted.push((gpu, Launcher::new(self.config, self.catalog, device, program, &models)));
+                let launcher = Launcher::new(self.config, self.catalog, device, program, &models);
+                wanted.push((gpu, self.before.kept(device, &launcher.order())?, launcher));
             }
         }
-        let launch = |(gpu, launcher): &(&FoundGpu, Launcher)| match &gpu.unusable {
+        let launch = |(gpu, kept, launcher): &(&FoundGpu, Option<Post>, Launcher)| match &gpu.unusable {
             Some(why) => Err(why.clone()),
-            None => launcher.launch().map_err(|error| error.to_string()),
+            None => Staff::find(kept.clone(), launcher).map_err(|error| error.to_string()),
         };
         let launched: Vec<_> = std::thread::scope(|scope| {
             let threads: Vec<_> = wanted.iter().map(|gpu| scope.spawn(|| launch(gpu))).collect();
             threads.into_iter().map(|thread| thread.join().expect("launching does not panic")).collect()
         });
-        for ((gpu, launcher), launched) in wanted.into_iter().zip(launched) {
+        for ((gpu, _, launcher), launched) in wanted.into_iter().zip(launched) {
             self.record(Some(gpu.clone()), launcher, launched);
         }
 
-        let none_works = self.executors.is_empty() && self.config.requires_a_gpu(wants);
+        let none_works = self.placement.posts.is_empty() && self.config.requires_a_gpu(wants);
         for DeviceRecord { device, unused, .. } in &self.placement.devices {
             if let Some(why) = unused.as_ref().filter(|_| none_works || named.contains(device)) {
                 bail!("{device} was asked for, but is not usable: {why}");
@@ -93,8 +116,10 @@ impl Placer<'_> {
         if !models.is_empty() {
             let program = Program::Cpu { threads: self.config.cpu_threads };
             let launcher = Launcher::new(self.config, self.catalog, Device::Cpu, program, &models);
-            let names = || models.iter().map(|&model| self.catalog.loaded[model].name()).collect::<Vec<_>>().join(", ");
-            let launched = launcher.launch().with_context(|| format!("cannot load {} on the CPU", names()))?;
+            let names =
+                || models.iter().map(|&model| self.catalog.loaded[&model].name()).collect::<Vec<_>>().join(", ");
+            let launched = Staff::find(self.before.kept(Device::Cpu, &launcher.order())?, &launcher)
+                .with_context(|| format!("cannot load {} on the CPU", names()))?;
             self.record(None, launcher, Ok(launched));
         }
         if let Some(model) = self.models().find(|&model| !self.is_placed(model)) {
@@ -115,25 +140,30 @@ impl Placer<'_> {
         Ok(())
     }
 
-    fn record(&mut self, gpu: Option<FoundGpu>, launcher: Launcher, launched: Result<Launched, String>) {
+    fn record(&mut self, gpu: Option<FoundGpu>, launcher: Launcher, launched: Result<Staff, String>) {
         let (device, mut refused, mut serves_any) = (launcher.device, Vec::new(), false);
         for id in launcher.models() {
-            let Err(reason) = launched.as_ref().and_then(|launched| launched.loaded[&id].as_ref()) else {
+            let Err(reason) = launched.as_ref().and_then(|launched| launched.loaded()[&id].as_ref()) else {
                 self.placed.insert(id);
                 serves_any = true;
                 continue;
             };
-            let model = self.catalog.loaded[id].name();
+            let model = self.catalog.loaded[&id].name();
             if gpu.is_some() {
                 tracing::warn!(model, %device, reason, "not loaded here");
             }
             refused.push(format!("for {model}, {reason}"));
-            self.placement.refusals[id].insert(device, reason.clone());
+            self.placement.refusals.entry(id).or_default().insert(device, reason.clone());
         }
         let paths = Paths::default();
         let unused = match launched {
-            Ok(launched) if serves_any => {
-                self.add(device, Role::BuiltIn(paths.clone()), launcher.into_executor(launched, self.catalog, paths));
+            Ok(Staff::Kept(post)) => {
+                self.placement.posts.push(post);
+                None
+            }
+            Ok(Staff::New(launched)) if serves_any => {
+                let role = Role::BuiltIn(paths.clone(), launched.loaded.clone().into());
+                self.add(device, role, launcher.order(), launcher.into_executor(launched, self.catalog, paths));
                 None
             }
             Ok(_) => Some(refused.join("; ")),
@@ -144,9 +174,9 @@ impl Placer<'_> {
 
     /// Its name, and each device's reason.
     fn why_not_served(&self, model: ModelId) -> String {
-        let refusals = self.placement.refusals[model].iter().map(|(device, why)| format!("on {device}, {why}"));
+        let refusals = self.placement.refusals[&model].iter().map(|(device, why)| format!("on {device}, {why}"));
         let reasons = refusals.collect::<Vec<_>>().join("; ");
-        let name = self.catalog.loaded[model].name();
+        let name = self.catalog.loaded[&model].name();
         format!("{name}: {}", if reasons.is_empty() { "no visible device is one that it may use" } else { &reasons })
     }
 }

@@ -54,7 +54,11 @@ impl Placer<'_> {
                 max_items,
                 config.restart_wait,
             );
-            self.add(device, Role::Replica(index), executor);
+            let order = format!(
+                "replica {:?}",
+                (function.id, index, device, gpu.map(|gpu| &gpu.uuid), max_items, config.restart_wait)
+            );
+            self.keep_or_add(device, Role::Replica(index), order, executor)?;
             self.note(device, gpu.cloned(), None);
         }
         Ok(())

@@ -24,6 +24,7 @@ use super::{adapters::BuiltIn, discovery::cuda_command};
 use crate::{
     catalog::Catalog,
     config::{Config, Device},
+    lease::Lease,
     value::{Input, Output},
 };
 
@@ -48,6 +49,7 @@ pub fn own_command(name: &str) -> io::Result<Command> {
     Ok(command)
 }
 
+#[derive(Debug)]
 pub enum Program {
     Cpu { threads: NonZeroU16 },
     Cuda { executable: PathBuf, uuid: String },
@@ -81,6 +83,8 @@ pub struct Launcher {
     served: Vec<ServedModel<Input>>,
     limits: Limits,
     restart_wait: Duration,
+    /// A model keeps its ID for as long as a processor may hold it.
+    _leases: Vec<Arc<Lease>>,
 }
 
 /// A processor that has loaded and warmed up those of its models that it could.
@@ -94,12 +98,12 @@ pub struct Launched {
 impl Launcher {
     pub fn new(config: &Config, catalog: &Catalog, device: Device, program: Program, models: &[ModelId]) -> Self {
         let to_load = |&id: &ModelId| {
-            let loaded = &catalog.loaded[id];
+            let loaded = &catalog.loaded[&id];
             (id, ModelToLoad { network: loaded.model.network.clone(), precision: loaded.identity.precision })
         };
         let device_ceiling = config.devices.get(&device).and_then(|device| device.max_batch_size);
         let served = |&model: &ModelId| {
-            let loaded = &catalog.loaded[model];
+            let loaded = &catalog.loaded[&model];
             let example = loaded.model.network.samples.last();
             ServedModel {
                 model,
@@ -124,11 +128,17 @@ impl Launcher {
             }
         };
         let load_timeouts =
-            models.iter().map(|&model| catalog.loaded[model].load_timeout.unwrap_or(config.load_timeout));
+            models.iter().map(|&model| catalog.loaded[&model].load_timeout.unwrap_or(config.load_timeout));
         let limits = Limits { load_timeout: load_timeouts.max().unwrap_or_default(), memory_bytes: None };
+        let _leases = models.iter().map(|model| catalog.loaded[model].lease.clone()).collect();
         let (served, models) = (models.iter().map(served).collect(), models.iter().map(to_load).collect());
         let assignment = Assignment { instruction_set: config.cpu_instructions.0, plain_only: false, models };
-        Self { device, program, assignment, served, limits, restart_wait: config.restart_wait }
+        Self { device, program, assignment, served, limits, restart_wait: config.restart_wait, _leases }
+    }
+
+    pub fn order(&self) -> String {
+        let Self { device, program, assignment, served, limits, restart_wait, .. } = self;
+        format!("{:?}", (device, program, assignment.instruction_set, served, limits, restart_wait))
     }
 
     pub fn models(&self) -> impl Iterator<Item = ModelId> {
@@ -175,13 +185,13 @@ impl Launcher {
         let (device, restart_wait, is_standby) = (self.device, self.restart_wait, first.is_none());
         let stands_in_for = self.models().filter(|_| is_standby).collect();
         let tuned_fault = first.as_ref().and_then(|first| first.tuned_fault.clone());
-        let names: Vec<_> = catalog.loaded.iter().map(|loaded| loaded.name()).collect();
+        let names: BTreeMap<_, _> = self.models().map(|model| (model, catalog.name_of(model))).collect();
         let threads = if let Program::Cpu { threads } = self.program { Some(threads.get()) } else { None };
         let launch = move || {
             let Launched { loaded, warm, .. } =
                 first.take().map_or_else(|| self.launch_with(tuned_fault.clone()), Ok)?;
             for (id, path) in loaded {
-                let (model, network) = (&names[id], &self.assignment.models[&id].network);
+                let (model, network) = (&names[&id], &self.assignment.models[&id].network);
                 let path = match path {
                     Ok(path) => path,
                     Err(reason) if is_standby && !warm.profiles.is_empty() => {
@@ -202,6 +212,12 @@ impl Launcher {
             }
             Ok(warm)
         };
-        ExecutorSpec { name: device.to_string(), launch: Box::new(launch), restart_wait, stands_in_for }
+        ExecutorSpec {
+            name: device.to_string(),
+            device: device.to_string().into(),
+            launch: Box::new(launch),
+            restart_wait,
+            stands_in_for,
+        }
     }
 }

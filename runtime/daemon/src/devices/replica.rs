@@ -56,7 +56,13 @@ pub fn executor(
         tracing::info!(model, %device, replica = index, pid = warm.processor.pid(), "loaded");
         Ok(warm)
     };
-    ExecutorSpec { name, launch: Box::new(launch), restart_wait, stands_in_for: Vec::new() }
+    ExecutorSpec {
+        name,
+        device: device.to_string().into(),
+        launch: Box::new(launch),
+        restart_wait,
+        stands_in_for: Vec::new(),
+    }
 }
 
 fn command(function: &Function, index: usize, gpu: Option<&str>) -> Command {

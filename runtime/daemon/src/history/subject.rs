@@ -66,11 +66,11 @@ impl Subject {
     }
 
     fn record_as(self, state: Ended, node: &Node, work: Result<&Work, &Error>) {
-        let place = |id: ProcessorId| Some(Place::new(id, node.placement.processors.get(id)?.0));
+        let place = |id: ProcessorId| Place::new(id, node.device_of(id));
         let (places, error) = match work {
-            Ok(work) => (work.processors.iter().copied().filter_map(place).collect(), None),
+            Ok(work) => (work.processors.iter().copied().map(place).collect(), None),
             Err(error) => (
-                error.processor.and_then(|id| place(id as ProcessorId)).into_iter().collect(),
+                error.processor.map(|id| place(id as ProcessorId)).into_iter().collect(),
                 Some(Box::new(Error::in_short(error.code, &error.message))),
             ),
         };

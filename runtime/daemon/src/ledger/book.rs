@@ -145,7 +145,7 @@ impl Ledger {
 
     /// As far as may be shown before its result is on disk.
     pub(super) fn state_of(&self, live: &Live) -> State {
-        State::of(live.run.progress(&self.node.runtime))
+        State::of(live.run.progress(&self.runtime))
     }
 
     /// Gives it this ending unless it has one, and has that stored.
@@ -154,7 +154,8 @@ impl Ledger {
             return;
         }
         // Whoever has seen the ending finds it in the history too.
-        Subject::named(&self.node, &live.names, live.began).record(&self.node, work);
+        let node = self.node();
+        Subject::named(&node, &live.names, live.began).record(&node, work);
         let _ = live.ending.set(ending);
         match live.digest {
             None => book.remove(live),
@@ -165,11 +166,11 @@ impl Ledger {
 
     pub(super) fn fail(&self, book: &mut Book, live: &Arc<Live>, error: Error) {
         self.end(book, live, live.names.failed(&error), Err(&error));
-        live.run.end(&self.node.runtime, error);
+        live.run.end(&self.runtime, error);
     }
 
     pub(super) async fn see_through(self: Arc<Self>, live: Arc<Live>, about: About, running: Running<Output>) {
-        let (outcome, node) = (running.await, self.node.clone());
+        let (outcome, node) = (running.await, about.node.clone());
         let mut work = outcome.as_ref().map(Work::of).map_err(Error::clone);
         let mut ending = by_size(effort(outcome.as_ref()), move || Ending::new(&node, &about, &outcome)).await;
         if ending.answer.len() > MOST_ROW_BYTES {

@@ -39,11 +39,12 @@ enum Joined {
 impl Ledger {
     /// Runs the request, or joins the one that has its ID.
     pub async fn call(self: &Arc<Self>, admitted: Admitted) -> Result<(Ending, Arc<Reservation>), Error> {
-        let (demand, reservation) = (admitted.demand.clone(), admitted.reservation.clone());
+        let (demand, reservation, node) =
+            (admitted.demand.clone(), admitted.reservation.clone(), admitted.about.node.clone());
         tokio::select! {
             biased;
             ending = self.run_or_join(admitted) => Ok((ending?, reservation)),
-            error = demand.until_it_lacks_a_processor(&self.node) => Err(error),
+            error = demand.until_it_lacks_a_processor(&node) => Err(error),
         }
     }
 
@@ -54,7 +55,7 @@ impl Ledger {
             match self.enter(&admitted)? {
                 Entry::Joined(live) => break interest(live),
                 Entry::New(live) => {
-                    let running = admitted.plan.start(&self.node.runtime, live.run.clone());
+                    let running = admitted.plan.start(&self.runtime, live.run.clone());
                     tokio::spawn(self.clone().see_through(live.clone(), admitted.about, running));
                     break interest(live);
                 }
@@ -98,7 +99,7 @@ impl Ledger {
     /// It needs the book's lock.
     pub(super) fn join(&self, live: &Live, terms: Terms) {
         live.callers.fetch_add(1, Relaxed);
-        live.run.extend(&self.node.runtime, terms);
+        live.run.extend(&self.runtime, terms);
     }
 }
 

@@ -18,6 +18,7 @@ use super::{
 use crate::{
     answer::Names,
     history::Subject,
+    node::Node,
     store::{Digest, Store, Stored, Waiting, since_1970},
 };
 
@@ -102,6 +103,8 @@ struct Round {
 
 pub struct Clerk {
     pub ledger: Arc<Ledger>,
+    /// As of this round, so that a request starts on the node that was found to serve it.
+    pub node: Arc<Node>,
     pub store: Store,
     pub draft: Draft,
     watches: HashMap<Arc<str>, Watch>,
@@ -116,6 +119,7 @@ impl Clerk {
     pub fn spawn(ledger: Arc<Ledger>, store: Store, orders: flume::Receiver<Order>) -> io::Result<()> {
         let (draft, watches, unwritten) = Default::default();
         let clerk = Self {
+            node: ledger.node(),
             ledger,
             store,
             draft,
@@ -135,6 +139,7 @@ impl Clerk {
         let mut due = self.next_tick;
         let _stop = loop {
             let first = orders.recv_deadline(due).ok();
+            self.node = self.ledger.node();
             if self.next_tick <= Instant::now() {
                 self.tick();
             }
@@ -231,7 +236,7 @@ impl Clerk {
     }
 
     fn publish(&mut self, Draft { settled, has_ended_any, watched, failed, mut started, .. }: Draft) {
-        let node = &self.ledger.node;
+        let node = &self.node;
         failed.iter().for_each(|(names, error)| Subject::named(node, names, Instant::now()).record(node, Err(error)));
         let mut book = self.ledger.book.lock();
         settled.values().for_each(|live| book.remove(live));
@@ -246,9 +251,9 @@ impl Clerk {
         self.unwritten.retain(|live| book.holds(live));
         drop(book);
 
-        started
-            .into_iter()
-            .for_each(|(live, body)| drop(self.ledger.tasks.spawn(self.ledger.clone().run_stored(live, body))));
+        started.into_iter().for_each(|(live, body)| {
+            drop(self.ledger.tasks.spawn(self.ledger.clone().run_stored(node.clone(), live, body)))
+        });
         watched.iter().filter_map(|id| self.watches.remove(id)).for_each(|watch| _ = watch.set(()));
         if has_ended_any {
             self.ledger.stored.notify_waiters();

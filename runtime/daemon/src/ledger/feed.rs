@@ -47,7 +47,7 @@ impl Ledger {
         self.folder.note_stop();
         let submitted = book.live.values().filter(|live| live.run.terms().patient && !live.ending.initialized());
         for live in submitted.cloned().collect::<Vec<_>>() {
-            let progress = live.run.progress(&self.node.runtime);
+            let progress = live.run.progress(&self.runtime);
             if all || (!progress.started && live.callers.load(Relaxed) == 1) {
                 // Once it is out of the book, its ending reaches its callers and is not stored.
                 book.remove(&live);
@@ -62,8 +62,8 @@ impl Ledger {
         }
     }
 
-    pub(super) async fn run_stored(self: Arc<Self>, live: Arc<Live>, body: Vec<u8>) {
-        let (node, names, began, bytes) = (self.node.clone(), live.names.clone(), live.began, body.len());
+    pub(super) async fn run_stored(self: Arc<Self>, node: Arc<Node>, live: Arc<Live>, body: Vec<u8>) {
+        let (names, began, bytes) = (live.names.clone(), live.began, body.len());
         let prepare = move || {
             // Where it named no model, the only one may since have been joined by others.
             let (id, model, body) = (Some(names.id), Some(names.model.to_string()), String::from_utf8_lossy(&body));
@@ -71,7 +71,7 @@ impl Ledger {
         };
         match by_size(bytes, prepare).await {
             Ok((about, plan)) => {
-                let running = plan.start(&self.node.runtime, live.run.clone());
+                let running = plan.start(&self.runtime, live.run.clone());
                 self.see_through(live, about, running).await;
             }
             Err(error) => self.fail(&mut self.book.lock(), &live, error),
@@ -85,7 +85,7 @@ impl Clerk {
         if self.ledger.closing.initialized() || self.store.totals.result_bytes >= self.ledger.max_bytes {
             return Ok(());
         }
-        let node = self.ledger.node.clone();
+        let node = self.node.clone();
         let lanes = self.store.totals.lanes.iter().filter(|(_, lane)| lane.started.requests < lane.waiting.requests);
         let served =
             lanes.filter_map(|(key, _)| Some((key.clone(), appetite(&node, node.catalog.names.get(&*key.0)?))));
@@ -105,7 +105,7 @@ impl Clerk {
     fn feed_suspects(&mut self) -> rusqlite::Result<()> {
         let mut models: Vec<_> = self.store.totals.lanes.keys().map(|(model, _)| model.clone()).collect();
         models.dedup();
-        models.retain(|model| self.ledger.node.catalog.names.contains_key(&**model));
+        models.retain(|model| self.node.catalog.names.contains_key(&**model));
         loop {
             let firsts = models.iter().filter_map(|model| self.store.first_suspect(model).transpose());
             let (started, next): (Vec<_>, Vec<_>) =
@@ -122,7 +122,7 @@ impl Clerk {
     fn is_hungry(&self, key: &LaneKey, appetite: u64) -> bool {
         let totals = &self.store.totals;
         let Some(started) = totals.lanes.get(key).map(|lane| lane.started) else { return false };
-        let has_memory = started.requests < MOST_STARTED && totals.started().bytes < self.ledger.node.pending.limit();
+        let has_memory = started.requests < MOST_STARTED && totals.started().bytes < self.node.pending.limit();
         started.requests < LEAST_STARTED || (started.cost < appetite && has_memory)
     }
 

@@ -123,7 +123,7 @@ impl Clerk {
 
     /// Any result that could be stored can be fetched, if no other is being fetched.
     fn reserve(&self, bytes: u64) -> Result<Reservation, Error> {
-        let transfers = &self.ledger.node.transfers;
+        let transfers = &self.node.transfers;
         transfers.reserve(None, bytes.min(transfers.limit() / 2))
     }
 

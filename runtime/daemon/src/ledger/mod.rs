@@ -12,12 +12,13 @@ mod fetch;
 mod submit;
 
 use std::{
+    collections::BTreeMap,
     sync::Arc,
     time::{Duration, Instant},
 };
 
 use batchd_core::Error;
-use parking_lot::Mutex;
+use parking_lot::{Mutex, RwLock};
 use tokio::sync::{Notify, Semaphore, SetOnce, oneshot};
 
 pub use self::fetch::{Cursor, Fetch, Found};
@@ -27,6 +28,7 @@ use self::{
 };
 use crate::{
     config::Config,
+    lease::Runtime,
     node::Node,
     store::{Folder, Store, Totals, since_1970},
 };
@@ -35,7 +37,8 @@ use crate::{
 const MOST_ORDERS: usize = 16_384;
 
 pub struct Ledger {
-    node: Arc<Node>,
+    node: RwLock<Arc<Node>>,
+    runtime: Arc<Runtime>,
     pub folder: Folder,
     max_bytes: u64,
     time_to_live: Duration,
@@ -68,18 +71,10 @@ fn to_instant(time_of_day: Duration) -> Option<Instant> {
 impl Ledger {
     /// What the store holds unfinished begins to run. It needs a tokio runtime.
     pub fn start(store: Store, node: Arc<Node>, config: &Config) -> anyhow::Result<Arc<Self>> {
-        for ((model, _), lane) in
-            store.totals.lanes.iter().filter(|((model, _), _)| !node.catalog.names.contains_key(&**model))
-        {
-            tracing::warn!(
-                model = &**model,
-                requests = lane.waiting.requests,
-                "stored requests stay queued, since their model is not served"
-            );
-        }
         let (orders, received) = flume::unbounded();
         let ledger = Arc::new(Self {
-            node,
+            runtime: node.runtime.clone(),
+            node: node.into(),
             folder: store.folder.try_clone()?,
             max_bytes: config.max_result_bytes.0,
             time_to_live: config.result_ttl,
@@ -90,8 +85,31 @@ impl Ledger {
             closing: SetOnce::new(),
             tasks: tokio::runtime::Handle::current(),
         });
+        for (model, requests) in ledger.stranded() {
+            tracing::warn!(model, requests, "stored requests stay queued, since their model is not served");
+        }
         Clerk::spawn(ledger.clone(), store, received)?;
         Ok(ledger)
+    }
+
+    /// The one that new requests go to.
+    pub fn node(&self) -> Arc<Node> {
+        self.node.read().clone()
+    }
+
+    pub fn set_node(&self, node: Arc<Node>) {
+        let _before = std::mem::replace(&mut *self.node.write(), node);
+    }
+
+    /// By model that is not served, the stored requests that wait for it.
+    pub fn stranded(&self) -> BTreeMap<String, u64> {
+        let (node, mut stranded) = (self.node(), BTreeMap::new());
+        for ((model, _), lane) in &self.book.lock().totals.lanes {
+            if !node.catalog.names.contains_key(&**model) && lane.waiting.requests > lane.started.requests {
+                *stranded.entry(model.to_string()).or_default() += lane.waiting.requests - lane.started.requests;
+            }
+        }
+        stranded
     }
 
     /// Has the clerk do `work`, unless the caller has left by then. Work that `writes` is answered after its commit, and

@@ -25,12 +25,13 @@ pub struct Submission {
 impl Ledger {
     /// Checks one request's JSON. It is tokenised only when its turn comes.
     pub fn check(&self, body: &str, received: Instant) -> Result<Submission, Error> {
-        let checked = parse_object::<Ask>(body)?.check(&self.node, received)?;
+        let node = &self.node();
+        let checked = parse_object::<Ask>(body)?.check(node, received)?;
         if body.len() > MOST_ROW_BYTES {
             return Err(too_large_to_store("input"));
         }
         // It is held in memory while it runs.
-        self.node.pending.check_size(checked.input_bytes.max(checked.output_bytes))?;
+        node.pending.check_size(checked.input_bytes.max(checked.output_bytes))?;
         let (cost, bytes) =
             (checked.demand.cost(), REQUEST_BYTES + checked.input_bytes.max(body.len() as u64) + checked.output_bytes);
         let (deadline, load) = (checked.deadline(), Load { requests: 1, items: checked.items, cost, bytes });
@@ -48,7 +49,7 @@ impl Ledger {
             let (book, lane) = (self.book.lock(), request.lane());
             (self.check_room(&book, &book.totals, bytes, 0).is_ok(), book.totals.unstarted(|key| *key == lane).cost)
         };
-        let refusal = checked.demand.admit(&self.node, Terms { deadline, patient: true }, behind).err();
+        let refusal = checked.demand.admit(node, Terms { deadline, patient: true }, behind).err();
         if has_room && refusal.is_none() {
             checked.refuse_what_may_not_be_cut()?;
         }

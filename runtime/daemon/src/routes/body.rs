@@ -42,7 +42,7 @@ struct Buffer {
 
 impl Buffer {
     fn make_room(&mut self, more: u64, node: &Node) -> Result<(), Error> {
-        let (expected, limit) = ((self.bytes.len() as u64).saturating_add(more), node.max_body_bytes);
+        let (expected, limit) = ((self.bytes.len() as u64).saturating_add(more), node.config.max_body_bytes.0);
         if expected > limit {
             return Err(Error::new(Code::TooLarge, format!("the body is over max_body_bytes ({limit})")));
         }
@@ -119,8 +119,9 @@ async fn read(body: &mut Body, node: &Node) -> Result<Buffer, Error> {
     buffer.make_room(body.size_hint().lower(), node)?;
     while !body.is_end_stream() {
         let earned = Duration::from_secs(buffer.bytes.len() as u64 / LEAST_BYTES_PER_SECOND);
-        let deadline = Instant::now().min(started + earned).checked_add(node.client_timeout);
-        let too_slow = || unreadable(format!("it came too slowly for client_timeout ({:?})", node.client_timeout));
+        let deadline = Instant::now().min(started + earned).checked_add(node.config.client_timeout);
+        let too_slow =
+            || unreadable(format!("it came too slowly for client_timeout ({:?})", node.config.client_timeout));
         let Some(frame) = by_deadline(deadline, body.frame()).await.ok_or_else(too_slow)? else { break };
         let data = frame.map_err(unreadable)?.into_data().unwrap_or_default();
         buffer.make_room(data.len() as u64, node)?;

@@ -2,6 +2,7 @@
 
 mod body;
 mod cohere;
+mod control;
 mod error;
 mod history;
 mod infer;
@@ -27,10 +28,13 @@ use axum::{
 use batchd_core::{Code, Error};
 
 pub use self::{error::Refusal, ui::is_dashboard_file};
-use crate::{answer::to_json, budget::Reservation, ledger::Ledger, node::Node};
+use crate::{answer::to_json, budget::Reservation, control::Control, ledger::Ledger, node::Node};
 
-/// Holds the node once its models are loaded.
-pub type Gate = Arc<OnceLock<Ready>>;
+/// It opens once the models are loaded.
+pub type Gate = Arc<OnceLock<Arc<Control>>>;
+
+/// The routes that change the daemon.
+pub const ADMIN_PREFIX: &str = "/v1/admin/";
 
 pub fn router(gate: Gate) -> Router {
     Router::new()
@@ -43,6 +47,8 @@ pub fn router(gate: Gate) -> Router {
         .route("/v1/results", post(results::fetch))
         .route("/v1/status", get(status::status))
         .route("/v1/config", get(status::config))
+        .route("/v1/admin/reload", post(control::reload))
+        .route("/v1/admin/devices/{device}/{action}", post(control::device))
         .route("/v1/history", get(history::window))
         .route("/v1/history/requests", get(history::requests))
         .route("/metrics", get(status::metrics))
@@ -74,7 +80,6 @@ pub fn router(gate: Gate) -> Router {
 }
 
 /// The node, or a 503 while it starts.
-#[derive(Clone)]
 pub struct Ready {
     pub node: Arc<Node>,
     pub ledger: Arc<Ledger>,
@@ -84,8 +89,13 @@ impl FromRequestParts<Gate> for Ready {
     type Rejection = Refusal;
 
     async fn from_request_parts(_: &mut Parts, gate: &Gate) -> Result<Self, Refusal> {
-        Ok(gate.get().ok_or_else(|| Error::new(Code::Unavailable, "batchd is loading its models"))?.clone())
+        let ledger = gate.get().ok_or_else(loading)?.ledger.clone();
+        Ok(Self { node: ledger.node(), ledger })
     }
+}
+
+fn loading() -> Error {
+    Error::new(Code::Unavailable, "batchd is loading its models")
 }
 
 fn json(body: &impl serde::Serialize) -> Response {

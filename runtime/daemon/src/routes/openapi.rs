@@ -6,7 +6,7 @@ use utoipa::{
     openapi::security::{Http, HttpAuthScheme, SecurityScheme},
 };
 
-use super::{cohere, history, infer, json, openai, requests, results, status, tei};
+use super::{cohere, control, history, infer, json, openai, requests, results, status, tei};
 
 #[derive(OpenApi)]
 #[openapi(
@@ -20,7 +20,7 @@ use super::{cohere, history, infer, json, openai, requests, results, status, tei
         status::status,
         status::config,
         status::metrics,
-        history::window,
+        control::reload, control::device, history::window,
         history::requests,
         status::health,
         status::live,

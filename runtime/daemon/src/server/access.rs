@@ -18,7 +18,10 @@ use tokio_rustls::{
     },
 };
 
-use crate::config::{Config, read_text};
+use crate::{
+    config::{Config, read_text},
+    routes::ADMIN_PREFIX,
+};
 
 pub struct Access {
     key: Option<blake3::Hash>,
@@ -90,6 +93,14 @@ impl Access {
         Ok(())
     }
 
+    /// `allow_unauthenticated` lets anyone call the models, and not switch them off.
+    pub fn check_operator(&self, path: &str, peer: SocketAddr) -> Result<(), Error> {
+        let is_allowed = !path.starts_with(ADMIN_PREFIX) || self.has_key() || is_loopback(peer);
+        is_allowed.then_some(()).ok_or_else(|| {
+            Error::new(Code::Forbidden, "with no API key, batchd is changed only from its own machine, over loopback")
+        })
+    }
+
     fn is_own_name(&self, authority: &str) -> bool {
         let host = authority.rsplit_once(':').filter(|_| !authority.ends_with(']')).map_or(authority, |(host, _)| host);
         let host = host.trim_end_matches('.').to_ascii_lowercase();
@@ -122,4 +133,18 @@ fn tls_acceptor(chain_file: &Path, key_file: &Path) -> Result<TlsAcceptor> {
     let config =
         builder.with_no_client_auth().with_single_cert(chain, key).context("`tls_key` does not go with `tls_cert`")?;
     Ok(Arc::new(config).into())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn with_no_key_only_loopback_may_change_the_daemon() {
+        let open = Access::new(&Config::default()).unwrap();
+        let keyed = Access { key: Some(blake3::hash(b"k")), ..Access::new(&Config::default()).unwrap() };
+        let allows = |access: &Access, path, peer: &str| access.check_operator(path, peer.parse().unwrap()).is_ok();
+        assert!(!allows(&open, "/v1/admin/reload", "192.0.2.1:1") && allows(&open, "/v1/infer", "192.0.2.1:1"));
+        assert!(allows(&open, "/v1/admin/reload", "[::1]:1") && allows(&keyed, "/v1/admin/reload", "192.0.2.1:1"));
+    }
 }

@@ -25,7 +25,7 @@ use hyper_util::{
     rt::{TokioIo, TokioTimer},
     service::TowerToHyperService,
 };
-use parking_lot::Mutex;
+use parking_lot::{Mutex, RwLock};
 use tokio::{
     io::{AsyncRead, AsyncWrite},
     net::{TcpListener, TcpSocket, TcpStream},
@@ -55,7 +55,7 @@ const PAUSE_AFTER_ERROR: Duration = Duration::from_millis(100);
 
 pub struct Server {
     pub address: SocketAddr,
-    pub access: Access,
+    access: RwLock<Arc<Access>>,
     routes: TowerToHyperService<Router>,
     history: Arc<History>,
     client_timeout: Duration,
@@ -80,7 +80,7 @@ impl Server {
         }
         let server = Arc::new(Self {
             address: listener.local_addr()?,
-            access,
+            access: Arc::new(access).into(),
             routes: TowerToHyperService::new(routes),
             history,
             client_timeout: config.client_timeout,
@@ -91,6 +91,15 @@ impl Server {
         });
         tokio::spawn(server.clone().accept(listener));
         Ok(server)
+    }
+
+    pub fn access(&self) -> Arc<Access> {
+        self.access.read().clone()
+    }
+
+    /// A new key holds from the next request, and a new certificate from the next connection.
+    pub fn set_access(&self, access: Access) {
+        *self.access.write() = access.into();
     }
 
     /// Stops listening, and closes each connection once it has had its answer.
@@ -131,25 +140,31 @@ impl Server {
     /// An error is the client's doing, and there is nobody left to tell.
     async fn greet(&self, stream: TcpStream, is_extra: bool) -> Result<()> {
         stream.set_nodelay(true)?;
+        let peer = stream.peer_addr()?;
         let mut stream = TimeoutStream::new(stream);
         stream.set_write_timeout(Some(self.client_timeout));
         let stream = Box::pin(stream);
-        let Some(tls) = &self.access.tls else { return self.converse(stream, is_extra).await };
+        let Some(tls) = self.access().tls.clone() else { return self.converse(stream, peer, is_extra).await };
         let stream = tokio::select! {
             stream = Box::pin(timeout(self.client_timeout, tls.accept(stream))) => Box::new(stream??),
             _ = self.closing.wait() => return Ok(()),
         };
-        self.converse(stream, is_extra).await
+        self.converse(stream, peer, is_extra).await
     }
 
-    async fn converse(&self, stream: impl AsyncRead + AsyncWrite + Unpin, is_extra: bool) -> Result<()> {
+    async fn converse(
+        &self,
+        stream: impl AsyncRead + AsyncWrite + Unpin,
+        peer: SocketAddr,
+        is_extra: bool,
+    ) -> Result<()> {
         let mut builder = http1::Builder::new();
         builder.timer(TokioTimer::new()).header_read_timeout(self.client_timeout).max_buf_size(MOST_HEADER_BYTES);
         // When the latest answer was ready, and the time that its size earns it.
         let writing = &Mutex::new(None);
         let service = hyper::service::service_fn(|request| async move {
             *writing.lock() = None;
-            let response = self.answer(request, is_extra).await?;
+            let response = self.answer(request, peer, is_extra).await?;
             let earned = Duration::from_secs(response.body().size_hint().lower() / LEAST_BYTES_PER_SECOND);
             *writing.lock() = Some((Instant::now(), earned));
             Ok::<_, Infallible>(response)
@@ -172,7 +187,12 @@ impl Server {
         Ok(connection.await?)
     }
 
-    async fn answer(&self, request: Request<Incoming>, is_extra: bool) -> Result<Response, Infallible> {
+    async fn answer(
+        &self,
+        request: Request<Incoming>,
+        peer: SocketAddr,
+        is_extra: bool,
+    ) -> Result<Response, Infallible> {
         let is_health = matches!(request.uri().path(), "/health" | "/health/live" | "/ping");
         let too_many = || {
             Error::new(
@@ -181,11 +201,9 @@ impl Server {
             )
         };
         let request = request.map(|body| Discarding(Some(body)));
-        let refusal = self
-            .access
-            .check(request.headers(), self.address)
-            .err()
-            .filter(|_| !is_dashboard_file(request.uri().path()));
+        let (access, path) = (self.access(), request.uri().path());
+        let allowed = access.check(request.headers(), self.address).and_then(|()| access.check_operator(path, peer));
+        let refusal = allowed.err().filter(|_| !is_dashboard_file(path));
         let mut response = match refusal.or_else(|| is_extra.then(too_many)).filter(|_| !is_health) {
             None => self.routes.call(request).await?,
             Some(error) => Refusal::from(error).into_response(),

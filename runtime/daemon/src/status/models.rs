@@ -74,7 +74,7 @@ pub fn all(node: &Node, queues: &Queues) -> Vec<Model> {
 fn details(node: &Node, named: &NamedModel) -> Value {
     match &named.kind {
         Kind::BuiltIn { id, default_prompt, model } => {
-            let loaded = &node.catalog.loaded[*id];
+            let loaded = &node.catalog.loaded[id];
             json!({
                 "kind": model.task(),
                 "takes": if matches!(model.encoder, Encoder::Text(_)) { "text" } else { "images" },
@@ -87,7 +87,7 @@ fn details(node: &Node, named: &NamedModel) -> Value {
                 "normalized": loaded.model.normalized,
                 "prompt": default_prompt.text(),
                 "prompt_names": loaded.model.prompts.named.keys().collect::<Vec<_>>(),
-                "refused_by": node.placement.refusals[*id],
+                "refused_by": node.placement.refusals[id],
             })
         }
         // A command's arguments may hold a secret.

@@ -1,10 +1,7 @@
 //! Reading the status off a node.
 
 use batchd_core::{
-    Code, Error, ProcessorId, ProcessorState, ProcessorStatus,
-    nvml::{GpuSample, GpuWatch},
-    platform,
-    telemetry::Memory,
+    Code, Error, ProcessorId, ProcessorState, ProcessorStatus, nvml::GpuSample, platform, telemetry::Memory,
 };
 use batchd_processor::LoadedPath;
 use serde_json::json;
@@ -14,7 +11,7 @@ use super::{
 };
 use crate::{
     config::Device,
-    devices::{DeviceRecord, Obstacle, Role},
+    devices::{DeviceRecord, Obstacle, Post, Role},
     history::seconds,
     ledger::Ledger,
     node::Node,
@@ -23,24 +20,31 @@ use crate::{
 impl Status {
     pub fn check_health(node: &Node, ledger: &Ledger) -> Result<(), Error> {
         ledger.check_health()?;
-        let Some(model) = node.runtime.first_unhealthy() else { return Ok(()) };
-        let message = format!("{} has no working processor; batchd is trying again", node.catalog.name_of(model));
+        let Some(model) = node.runtime.first_unhealthy(node.catalog.ids()) else { return Ok(()) };
+        let message = format!(
+            "{} has no working processor; unless its devices are suspended, batchd is trying again",
+            node.catalog.name_of(model)
+        );
         Err(Error::new(Code::Unavailable, message))
     }
 
     pub fn take(node: &Node, ledger: &Ledger) -> Self {
         let (stored, status, placement) = (ledger.status(), node.runtime.status(), &node.placement);
-        let samples = node.gpu_watches.iter().map(|watch| watch.as_ref().map(GpuWatch::sample).unwrap_or_default());
-        let mut devices: Vec<_> = placement.devices.iter().zip(samples).collect();
+        let sample = |record: &DeviceRecord| Some(node.gpu_watches[&record.gpu.as_ref()?.uuid].sample());
+        let mut devices: Vec<_> =
+            placement.devices.iter().map(|record| (record, sample(record).unwrap_or_default())).collect();
 
-        let is_taking_over = placement.standby.is_some_and(|id| status.processors[id].state != ProcessorState::Standby);
+        let standby = placement.processors().find(|(_, post)| matches!(post.role, Role::Standby(_)));
+        let is_taking_over = standby.is_some_and(|(id, _)| {
+            !matches!(status.processors[id].state, ProcessorState::Standby | ProcessorState::Suspended)
+        });
         let takeover = is_taking_over.then(|| Obstacle { reason: "a model has lost its last GPU".into(), cure: None });
         let cpu = DeviceRecord { device: Device::Cpu, labels: Vec::new(), gpu: None, unused: None };
         if is_taking_over && !devices.iter().any(|(record, _)| record.device == Device::Cpu) {
             devices.push((&cpu, GpuSample::default()));
         }
-        let placed = placement.processors.iter().zip(&status.processors).enumerate();
-        let processors = placed.filter_map(|(id, ((device, role), status))| {
+        let processors = placement.processors().filter_map(|(id, Post { device, role, .. })| {
+            let status = &status.processors[id];
             let (_, sample) = devices.iter().find(|(record, _)| record.device == *device)?;
             (status.state != ProcessorState::Standby).then(|| processor(node, id, *device, role, sample, status))
         });
@@ -59,7 +63,7 @@ impl Status {
             queue: Waiting {
                 requests: status.open_jobs as u64 + unstarted.requests,
                 items: status.models.iter().map(|model| model.waiting_items as u64).sum::<u64>() + unstarted.items,
-                tokens: status.models[..node.catalog.loaded.len()].iter().map(|model| model.waiting_cost).sum(),
+                tokens: node.catalog.loaded.keys().map(|&model| status.models[model].waiting_cost).sum(),
                 pending_bytes: node.pending.used(),
                 transfer_bytes: node.transfers.used(),
             },
@@ -94,7 +98,9 @@ fn processor(
     let models = node.catalog.names.values().filter_map(|named| {
         let (id, name) = (named.id()?, named.name.clone());
         let costs = status.batch_costs[id]?;
-        let Role::BuiltIn(paths) = role else { return Some((name, json!({"batch_size": costs.chosen}))) };
+        let (Role::BuiltIn(paths, _) | Role::Standby(paths)) = role else {
+            return Some((name, json!({"batch_size": costs.chosen})));
+        };
         let LoadedPath { path, rejected } = paths.lock().get(&id)?.clone();
         let mut served = json!({"batch_tokens": costs.chosen, "path": path, "rejected_paths": rejected});
         costs.bound.into_iter().for_each(|bound| served["max_batch_tokens"] = bound.into());
@@ -103,7 +109,7 @@ fn processor(
     let replica = if let Role::Replica(index) = role { Some(*index) } else { None };
     let name = match replica {
         Some(index) => format!("{} #{index}", status.name),
-        None if node.placement.standby == Some(id) => format!("{} standby", status.name),
+        None if matches!(role, Role::Standby(_)) => format!("{} standby", status.name),
         None => status.name.clone(),
     };
     Processor {

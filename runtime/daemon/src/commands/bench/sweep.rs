@@ -11,11 +11,12 @@ use serde_json::{Value, value::to_raw_value};
 
 use super::input::built_in_texts;
 use crate::{
-    catalog::{Catalog, Kind},
+    catalog::{Catalog, Kind, Reader},
     config::{Config, ModelConfig, by_name},
-    devices::{self, Role},
+    devices::{self, Before, Post, Role},
     intake::{Intake, Options, Tally},
     items::Given,
+    lease::Runtime,
     logging,
     value::Input,
 };
@@ -72,12 +73,13 @@ impl Plan {
         precision: Option<Precision>,
         values: Option<&[Value]>,
     ) -> Result<Vec<Vec<SweepRow>>> {
-        let catalog = Catalog::read(config)?;
+        let catalog =
+            Reader { config, runtime: &Runtime::new(None).into(), before: &Catalog::default(), afresh: &[] }.read()?;
         let (named, items) = (catalog.find(None)?, items(&catalog, values)?);
         let sizes: Vec<usize> = self.batch_sizes.iter().map(|size| size.get().into()).collect();
         let ((placement, executors), mut timed, mut sweeps) =
-            (devices::place(config, &catalog)?, BTreeSet::new(), Vec::new());
-        for ((device, role), mut executor) in placement.processors.iter().zip(executors) {
+            (devices::place(config, &catalog, Before::default())?, BTreeSet::new(), Vec::new());
+        for (Post { device, role, .. }, mut executor) in placement.posts.iter().zip(executors) {
             if !executor.stands_in_for.is_empty() || !timed.insert(device) {
                 continue;
             }
@@ -87,7 +89,7 @@ impl Plan {
                 model: named.name.to_string(),
                 device: device.to_string(),
                 precision: precision.map(|precision| precision.to_string()),
-                path: if let Role::BuiltIn(paths) = role {
+                path: if let Role::BuiltIn(paths, _) = role {
                     paths.lock().get(&model).map(|loaded| loaded.path.clone())
                 } else {
                     None

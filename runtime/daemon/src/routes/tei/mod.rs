@@ -111,7 +111,7 @@ async fn serve(ready: Arrived, route: Route, name: Option<String>, request: Requ
 }
 
 fn describe(node: &Node, named: &NamedModel) -> Response {
-    let loaded = if let Kind::BuiltIn { id, .. } = named.kind { Some(&node.catalog.loaded[id]) } else { None };
+    let loaded = if let Kind::BuiltIn { id, .. } = named.kind { Some(&node.catalog.loaded[&id]) } else { None };
     let model_type = match named.built_in().map(|model| (model, &model.labels)) {
         Some((model, Some(labels))) => {
             let names = || labels.names.iter().enumerate();
