@@ -67,9 +67,9 @@ pub struct Panels {
 impl Panels {
     /// With room for an output for each bias, which `push` fills.
     pub fn new<M: Machine>(_: M, format: Words, steps: usize, mut bias: Vec<f32>) -> Self {
-        // Crossing needs registers for twice the operands.
+        // Crossing needs registers for twice the operands. Three vectors are a little faster than two, if few lanes are padding.
         let vectors = match format {
-            Words::CrossedInt16 if bias.len().is_multiple_of(3 * M::LANES) => 3,
+            Words::CrossedInt16 if 25 * bias.len().next_multiple_of(3 * M::LANES) <= 26 * bias.len() => 3,
             Words::CrossedInt16 => 2,
             _ => M::TILE_VECTORS,
         };
