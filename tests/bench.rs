@@ -122,9 +122,12 @@ fn rows_of(command: &mut Command) -> Vec<Value> {
 fn a_server_is_loaded_with_its_key_and_its_refusal_is_shown() {
     let daemon = Daemon::tiny(&["--api-key", "secret"]);
     for path in ["", "/v1/", "/v1/infer"] {
-        let rows = rows_of(
-            load(&daemon, path, &["--concurrency", "1,3", "--items-per-request", "4"]).env("BATCHD_API_KEY", "secret"),
-        );
+        let rows = rows_of(load(&daemon, path, &["--concurrency", "1,3", "--items-per-request", "4"]).envs([
+            ("BATCHD_API_KEY", "secret"),
+            ("HTTP_PROXY", "http://127.0.0.1:1"),
+            ("NO_PROXY", ""),
+            ("no_proxy", ""),
+        ]));
         assert_eq!(rows.iter().map(|row| &row["concurrency"]).collect::<Vec<_>>(), [1, 3]);
         for row in rows {
             assert!(row["errors"] == 0 && row["p50_ms"].as_f64() <= row["p99_ms"].as_f64(), "{row}");
@@ -153,15 +156,20 @@ fn arrivals_do_not_wait_for_a_server_that_is_behind() {
     let script = Scripted::new();
     let row = rows_of(&mut load(&slow_server(&script), "", &["--rates", "200"])).remove(0);
     // About 72 arrive in 360 ms, and the last waits for all the others.
-    assert!(row["max_ms"].as_f64().unwrap() > 600.0 && row["requests_per_s"].as_f64().unwrap() <= 50.0, "{row}");
+    assert!(
+        row["kept_up"] == false
+            && row["max_ms"].as_f64().unwrap() > 600.0
+            && row["requests_per_s"].as_f64().unwrap() <= 50.0,
+        "{row}"
+    );
 }
 
 #[test]
 fn the_search_stops_where_the_server_falls_behind() {
     let script = Scripted::new();
-    let rows = rows_of(&mut load(&slow_server(&script), "", &["--p99", "300ms"]));
+    let rows = rows_of(&mut load(&slow_server(&script), "", &["--p99", "1m"]));
     let (first, last) = (&rows[0], &rows[rows.len() - 1]);
-    assert!(first["p99_ms"].as_f64().unwrap() <= 300.0 && last["p99_ms"].as_f64().unwrap() > 300.0, "{rows:?}");
+    assert!(first["kept_up"] == true && last["kept_up"] == false, "{rows:?}");
 }
 
 #[test]

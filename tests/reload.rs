@@ -141,6 +141,7 @@ fn a_bad_file_changes_nothing_and_says_why() {
     let (before, config) = (pids(&daemon), fs::read_to_string(script.file("batchd.toml")).unwrap());
     let cases = [
         (format!("{FUNCTION}env.TOKEN = hush"), "line 3"),
+        (format!("{FUNCTION}env = 'TOKEN=hush'"), "expected a map"),
         (format!("{FUNCTION}replicas = 3\n[models.g]\npython = 'broken.py:run'"), "no luck"),
         (format!("{FUNCTION}[models.g]\nsource = './absent'"), "absent"),
         (format!("result_ttl = '1h'\n{FUNCTION}replicas = 2"), "`result_ttl` takes a restart"),
@@ -195,6 +196,33 @@ fn a_suspended_device_finishes_its_batch_and_holds_submissions_until_it_is_resum
     daemon.get("/health").expect(200);
     assert_eq!(["f", "m"].map(|id| daemon.result(id)["state"].take()), ["succeeded"; 2]);
     assert!(daemon.status()["processors"].as_array().unwrap().iter().all(|processor| processor["restarts"] == 0));
+}
+
+#[test]
+fn requests_that_the_old_version_cannot_serve_start_again_on_the_new() {
+    let script = Scripted::new();
+    write_function(&script, 1);
+    let daemon = Daemon::spawn(&mut script.command(FUNCTION));
+    stdout(&mut order(&daemon, &["suspend", "cpu"]));
+    daemon.submit(json!({"id": "stuck", "input": "a"}));
+    script.remove("version.py");
+    assert_refused(&mut order(&daemon, &["resume", "cpu"]), &["did not start"]);
+    script.write("g.py", "def run(items): return [9] * len(items)");
+    reload(&daemon, &script, "[models.f]\npython = 'g.py:run'");
+    assert_eq!(daemon.result("stuck")["output"], json!([9]));
+}
+
+#[test]
+fn a_replaced_function_that_hangs_is_ended_once_nobody_waits_for_it() {
+    let script = Scripted::new();
+    write_function(&script, 1);
+    let daemon = Daemon::spawn(&mut script.command(&format!("{FUNCTION}replicas = 2")));
+    daemon.submit(json!({"id": "held", "input": "hold"}));
+    eventually("it began", || daemon.state("held") == "running");
+    let (old, go) = (pids(&daemon), json!({"models": ["f"]}));
+    daemon.post("/v1/admin/reload", go).expect(200);
+    daemon.delete("/v1/requests/held").expect(200);
+    eventually("both ended", || old.iter().all(|&pid| has_ended(pid)));
 }
 
 #[test]

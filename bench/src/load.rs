@@ -10,7 +10,8 @@ use std::{
 
 use anyhow::{Context, Result, bail, ensure};
 use bytes::Bytes;
-use reqwest::{Url, header::CONTENT_TYPE};
+use parking_lot::Mutex;
+use reqwest::{Url, header::CONTENT_TYPE, redirect};
 use serde::{Deserialize, Serialize};
 use tokio::{runtime::Runtime, sync::Semaphore, task::JoinSet};
 
@@ -23,6 +24,11 @@ const MOST_OPEN: usize = 4096;
 const WARM_UP_SHARE: f64 = 0.2;
 /// The search ends when a rate that passes is this near to one that does not.
 const NEAR_ENOUGH: f64 = 0.95;
+/// A server is behind if its backlog grows by more than this share of the arrivals, and a few requests of chance.
+const GROWTH_SHARE: f64 = 0.02;
+const LEAST_GROWTH: f64 = 3.0;
+/// After an error, since a server that is down refuses at once.
+const PAUSE: Duration = Duration::from_millis(10);
 const MOST_TRIES: usize = 12;
 
 #[derive(Debug, Clone, Copy)]
@@ -46,13 +52,15 @@ pub struct LoadRow {
     pub p90_ms: Option<f64>,
     pub p99_ms: Option<f64>,
     pub max_ms: Option<f64>,
+    /// For arrivals, whether the answers kept pace with them. If not, the times would have gone on growing.
+    pub kept_up: Option<bool>,
     pub errors: usize,
     pub first_error: Option<String>,
 }
 
 impl LoadRow {
     pub fn meets(&self, p99: Duration) -> bool {
-        self.errors == 0 && self.p99_ms.is_some_and(|time| time <= milliseconds(p99))
+        self.errors == 0 && self.kept_up != Some(false) && self.p99_ms.is_some_and(|time| time <= milliseconds(p99))
     }
 }
 
@@ -69,12 +77,15 @@ struct Caller {
     key: Option<String>,
     bodies: Vec<Bytes>,
     sent: AtomicUsize,
+    /// How many, and the first.
+    errors: Mutex<(usize, Option<String>)>,
 }
 
+/// One that succeeded.
 struct Call {
     due: Instant,
     ended: Instant,
-    tokens: Result<Option<u64>, String>,
+    tokens: Option<u64>,
 }
 
 impl Caller {
@@ -101,9 +112,15 @@ impl Caller {
         Ok(answer.usage.and_then(|usage| usage.total_tokens))
     }
 
-    async fn call(&self, due: Instant) -> Call {
-        let tokens = self.post().await.map_err(|error| format!("{error:#}"));
-        Call { due, ended: Instant::now(), tokens }
+    fn count_error(&self, error: impl FnOnce() -> String) {
+        let (count, first) = &mut *self.errors.lock();
+        *count += 1;
+        first.get_or_insert_with(error);
+    }
+
+    async fn call(&self, due: Instant) -> Option<Call> {
+        let answer = self.post().await.inspect_err(|error| self.count_error(|| format!("{error:#}")));
+        answer.ok().map(|tokens| Call { due, ended: Instant::now(), tokens })
     }
 }
 
@@ -123,9 +140,12 @@ impl Client {
             url.set_path(&format!("{}/v1/embeddings", path.trim_end_matches("/v1")));
         }
         batchd_core::platform::raise_open_file_limit();
-        let (http, bodies) =
-            (reqwest::Client::builder().timeout(TIMEOUT).build()?, bodies.into_iter().map(Bytes::from).collect());
-        let (runtime, caller) = (Runtime::new()?, Arc::new(Caller { http, url, key, bodies, sent: 0.into() }));
+        // The key goes to that server alone, and the time is its own. Plain HTTP needs no certificates.
+        let http = reqwest::Client::builder().no_proxy().redirect(redirect::Policy::none()).timeout(TIMEOUT);
+        let http = if url.scheme() == "http" { http.tls_certs_only([]) } else { http }.build()?;
+        let bodies = bodies.into_iter().map(Bytes::from).collect();
+        let (runtime, caller) =
+            (Runtime::new()?, Arc::new(Caller { http, url, key, bodies, sent: 0.into(), errors: Mutex::default() }));
         runtime.block_on(caller.post()).context("the first request failed")?;
         Ok(Self { runtime, caller, items_per_request, duration })
     }
@@ -152,18 +172,28 @@ impl Client {
         let _ = self.runtime.block_on(ticker);
 
         // Counting from one answer to another keeps slow requests from being lost at either end.
-        let done = || calls.iter().filter(|call| call.tokens.is_ok());
-        let first = done().map(|call| call.ended).filter(|&ended| ended <= start).max().unwrap_or(began);
-        let last = done().map(|call| call.ended).filter(|&ended| ended >= end).min().unwrap_or(end);
-        let counted = || done().filter(|call| first < call.ended && call.ended <= last);
+        let first = calls.iter().map(|call| call.ended).filter(|&ended| ended <= start).max().unwrap_or(began);
+        let last = calls.iter().map(|call| call.ended).filter(|&ended| ended >= end).min().unwrap_or(end);
+        let counted = || calls.iter().filter(|call| first < call.ended && call.ended <= last);
         let per_second = |count: f64| count / (last - first).as_secs_f64();
         let requests_per_s = per_second(counted().count() as f64);
-        let tokens: Option<u64> = counted().map(|call| call.tokens.clone().ok().flatten()).sum();
+        let tokens: Option<u64> = counted().map(|call| call.tokens).sum();
 
         let mut times: Vec<_> =
-            done().filter(|call| call.ended > start).map(|call| milliseconds(call.ended - call.due)).collect();
+            calls.iter().filter(|call| call.ended > start).map(|call| milliseconds(call.ended - call.due)).collect();
         let [p50_ms, p90_ms, p99_ms, max_ms] = [0.5, 0.9, 0.99, 1.0].map(|share| percentile(&mut times, share));
-        let errors: Vec<_> = calls.iter().filter_map(|call| call.tokens.as_ref().err()).collect();
+        let (errors, first_error) = std::mem::take(&mut *self.caller.errors.lock());
+        // The open requests, as a mean over each half of the run.
+        let middle = start + self.duration / 2;
+        let [early, late] = [(start, middle), (middle, end)].map(|(from, to)| {
+            calls
+                .iter()
+                .map(|call| call.ended.min(to) - call.due.max(from))
+                .sum::<Duration>()
+                .div_duration_f64(to - from)
+        });
+        let kept_up =
+            late - early <= LEAST_GROWTH + GROWTH_SHARE * calls.iter().filter(|call| call.due >= middle).count() as f64;
         LoadRow {
             concurrency,
             offered_per_s,
@@ -174,8 +204,9 @@ impl Client {
             p90_ms,
             p99_ms,
             max_ms,
-            errors: errors.len(),
-            first_error: errors.first().copied().cloned(),
+            kept_up: offered_per_s.map(|_| kept_up),
+            errors,
+            first_error,
         }
     }
 
@@ -184,7 +215,10 @@ impl Client {
         let keep_calling = |caller: Arc<Caller>| async move {
             let mut calls = Vec::new();
             while Instant::now() < end {
-                calls.push(caller.call(Instant::now()).await);
+                match caller.call(Instant::now()).await {
+                    Some(call) => calls.push(call),
+                    None => tokio::time::sleep(PAUSE).await,
+                }
             }
             calls
         };
@@ -197,22 +231,18 @@ impl Client {
         let (mut rng, mut due, open) =
             (fastrand::Rng::with_seed(0), Instant::now(), Arc::new(Semaphore::new(MOST_OPEN)));
         let (mut running, mut calls) = (JoinSet::new(), Vec::new());
-        while due < end {
+        while due.max(Instant::now()) < end {
             std::thread::sleep(due - Instant::now());
-            let Ok(permit) = open.clone().try_acquire_owned() else {
-                calls.push(Call {
-                    due,
-                    ended: due,
-                    tokens: Err(format!("{MOST_OPEN} requests were open, so no more were sent")),
-                });
-                break;
-            };
-            let caller = self.caller.clone();
-            running.spawn_on(async move { (caller.call(due).await, drop(permit)).0 }, self.runtime.handle());
-            calls.extend(std::iter::from_fn(|| running.try_join_next()).flatten());
+            if let Ok(permit) = open.clone().try_acquire_owned() {
+                let caller = self.caller.clone();
+                running.spawn_on(async move { (caller.call(due).await, drop(permit)).0 }, self.runtime.handle());
+            } else {
+                self.caller.count_error(|| format!("{MOST_OPEN} requests were open, so another was not sent"));
+            }
+            calls.extend(std::iter::from_fn(|| running.try_join_next()).flatten().flatten());
             due += Duration::from_secs_f64((-(1.0 - rng.f64()).ln() / rate).min((end - due).as_secs_f64() + 1.0));
         }
-        calls.extend(self.runtime.block_on(running.join_all()));
+        calls.extend(self.runtime.block_on(running.join_all()).into_iter().flatten());
         calls
     }
 

@@ -77,7 +77,7 @@ impl Report<SweepRow> {
 }
 
 impl LoadRow {
-    fn cells(&self) -> [(&'static str, Option<String>); 10] {
+    fn cells(&self) -> [(&'static str, Option<String>); 11] {
         [
             ("concurrency", self.concurrency.map(|callers| callers.to_string())),
             ("offered/s", number(self.offered_per_s, 1)),
@@ -89,6 +89,7 @@ impl LoadRow {
             ("p99", number(self.p99_ms, 2)),
             ("max", number(self.max_ms, 2)),
             ("errors", Some(self.errors.to_string())),
+            ("", (self.kept_up == Some(false)).then(|| "falls behind".into())),
         ]
     }
 }
@@ -114,9 +115,9 @@ impl Report<LoadRow> {
         let verdict =
             p99.map(|p99| match rows.iter().rev().find(|row| row.meets(p99)).and_then(|row| row.offered_per_s) {
                 Some(rate) => {
-                    format!("The highest rate with a p99 within {p99:?} and no errors is {rate:.1} requests a second.")
+                    format!("The highest rate that it keeps up with at a p99 within {p99:?} and no errors is {rate:.1} requests a second.")
                 }
-                None => format!("No rate that was tried had a p99 within {p99:?} and no errors."),
+                None => format!("It kept up with no rate that was tried at a p99 within {p99:?} and no errors."),
             });
         let tables = vec![Table::new(title, rows.iter().map(LoadRow::cells).collect())];
         Self { tables, plots, conclusion: error.into_iter().chain(verdict).collect(), rows }

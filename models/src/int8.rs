@@ -34,6 +34,10 @@ pub fn narrow(network: &mut Network, spec: &NetworkSpec) -> Result<Narrowed> {
     network.packed_linears().into_iter().for_each(|linear| linear.watch_inputs());
     let one_by_one: candle_core::Result<Vec<_>> = samples.chunks(1).map(|sample| network.embed(sample)).collect();
     let expected = one_by_one?.concat();
+    if expected.iter().flatten().any(|value| !value.is_finite()) {
+        network.packed_linears().into_iter().for_each(|linear| linear.drop_unused_form());
+        anyhow::bail!("a sample gives NaN or infinity");
+    }
     network.packed_linears().into_iter().for_each(|linear| linear.make_int8());
 
     // The errors on the samples, with only those layers at 8 bits.

@@ -91,7 +91,7 @@ impl PackedLinear {
     }
 
     pub fn drop_unused_form(&mut self) {
-        self.spare = None;
+        (self.spare, self.seen) = (None, None);
     }
 
     /// Whether it can read the rows of a convolution straight from its images.

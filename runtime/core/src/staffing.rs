@@ -32,25 +32,31 @@ impl<I, O> State<I, O> {
 impl<I: Send + 'static, O: Send + 'static> Runtime<I, O> {
     /// It returns when all but the standbys are loaded and warm. If one cannot be, all are dismissed.
     pub fn add(&self, executors: Vec<ExecutorSpec<I, O>>) -> io::Result<Vec<ProcessorId>> {
-        let ((report, reports), mut ids) = (flume::unbounded(), Vec::new());
         self.threads.lock().retain(|thread| !thread.is_finished());
-        for spec in executors {
+        let (mut ids, mut reports) = (Vec::new(), Vec::new());
+        let await_all = |reports: &mut Vec<flume::Receiver<io::Result<()>>>| {
+            reports.drain(..).try_for_each(|report| report.recv().map_err(io::Error::other)?)
+        };
+        let started = executors.into_iter().try_for_each(|spec| {
+            // A standby would take the models of those that are still loading for unserved.
+            if !spec.stands_in_for.is_empty() {
+                await_all(&mut reports)?;
+            }
             let id = self.shared.change(|state| {
                 let id = state.scheduler.add_processor(spec.stands_in_for.clone());
                 place(&mut state.seats, id, Seat::new(spec.name.clone()));
                 place(&mut self.shared.devices.write(), id, spec.device.clone());
                 id
             });
+            let (shared, (started, report)) = (self.shared.clone(), flume::bounded(1));
             ids.push(id);
-            let (shared, started) = (self.shared.clone(), report.clone());
+            reports.push(report);
             let executor = Executor { id, spec, shared, load_time: Duration::ZERO, running_since: Instant::now() };
-            match std::thread::Builder::new().name(format!("executor-{id}")).spawn(move || executor.run(started)) {
-                Ok(thread) => self.threads.lock().push(thread),
-                Err(error) => drop(report.send(Err(error))),
-            }
-        }
-        drop(report);
-        let started = ids.iter().try_for_each(|_| reports.recv().map_err(io::Error::other)?);
+            let thread =
+                std::thread::Builder::new().name(format!("executor-{id}")).spawn(move || executor.run(started));
+            thread.map(|thread| self.threads.lock().push(thread))
+        });
+        let started = started.and_then(|()| await_all(&mut reports));
         started.inspect_err(|_| ids.iter().for_each(|&id| self.dismiss(id))).map(|()| ids)
     }
 }
@@ -79,12 +85,10 @@ impl<I, O> Runtime<I, O> {
         self.shared.devices.read()[id].clone()
     }
 
-    /// Those that have not been dismissed.
+    /// Those that are dismissed count until they have ended.
     pub fn processors_on(&self, device: &str) -> Vec<ProcessorId> {
         self.shared.change(|state| {
-            (0..state.seats.len())
-                .filter(|&id| !state.seats[id].is_dismissed && *self.device_of(id) == *device)
-                .collect()
+            (0..state.seats.len()).filter(|&id| !state.seats[id].has_ended && *self.device_of(id) == *device).collect()
         })
     }
 

@@ -3,6 +3,7 @@
 use std::{collections::BTreeMap, path::PathBuf, sync::Arc};
 
 use anyhow::{Result, bail, ensure};
+use batchd_core::ProcessorState;
 use serde::{Deserialize, Serialize};
 use tokio::sync::Mutex;
 
@@ -102,6 +103,9 @@ impl Control {
 
         let new = Arc::new(old.next(&config, afresh, suspended)?);
         require_the_same_gpus(&old, &new)?;
+        if !suspended.is_empty() {
+            require_a_working_device(&old, &new)?;
+        }
         self.ledger.set_node(new.clone());
         self.server.set_access(access);
         new.take_over();
@@ -168,6 +172,26 @@ fn require_the_same_gpus(old: &Node, new: &Node) -> Result<()> {
                 bail!("{name} would lose {device}, which must hold the old models and the new at once: {why}");
             }
         }
+    }
+    Ok(())
+}
+
+/// The processors that a reload keeps may all be on suspended devices.
+fn require_a_working_device(old: &Node, new: &Node) -> Result<()> {
+    let processors = new.runtime.status().processors;
+    let is_served = |node: &Node, named: &NamedModel| {
+        let serves = |(id, _): (usize, _)| {
+            let can_take_over = processors[id].state == ProcessorState::Standby && named.built_in().is_some();
+            can_take_over || named.id().is_none_or(|model| processors[id].batch_costs[model].is_some())
+        };
+        node.placement.processors().any(serves)
+    };
+    for (name, named) in &new.catalog.names {
+        let was_served = old.catalog.names.get(name).is_some_and(|named| is_served(old, named));
+        ensure!(
+            !was_served || is_served(new, named),
+            "{name} would be left with suspended devices alone; resume one first"
+        );
     }
     Ok(())
 }

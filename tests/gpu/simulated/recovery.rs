@@ -96,8 +96,9 @@ fn a_gpu_that_hangs_at_the_start_is_passed_over_after_load_timeout() {
 
 #[test]
 fn a_suspended_gpu_frees_its_memory_and_leaves_its_work_to_the_other_and_then_the_cpu() {
-    let (rig, model, request) = (Rig::new("512,512"), TinyModel::copy(), random_request(4, 20, 30));
-    let daemon = Daemon::spawn(&mut rig.serve("auto", &model));
+    let (rig, model, mut request) = (Rig::new("512,512"), TinyModel::copy(), random_request(4, 20, 30));
+    let toml = format!("[models.m]\nsource = {:?}\n", model.path());
+    let daemon = Daemon::spawn(&mut rig.serve_config(&toml));
     let order = |device: &str, action: &str| {
         daemon.post(&format!("/v1/admin/devices/{device}/{action}"), json!({})).expect(200)
     };
@@ -108,6 +109,12 @@ fn a_suspended_gpu_frees_its_memory_and_leaves_its_work_to_the_other_and_then_th
     eventually("NVML saw it", || used() < before);
     assert_eq!(order("cuda:1", "suspend")["unserved"], json!([]));
     assert_eq!(served_by(&daemon, request.clone()), ["cpu"]);
+    let standby = daemon.status()["processors"][2]["pid"].take();
+    rig.set("f.py", "def run(items): return items");
+    rig.set("batchd.toml", format!("{toml}[models.f]\npython = 'f.py:run'\ndevices = ['cpu']"));
+    daemon.post("/v1/admin/reload", json!({})).expect(200);
+    assert_eq!(daemon.status()["processors"][2]["pid"], standby, "a function's start must not retire it");
+    request["model"] = "m".into();
     order("cuda:0", "resume");
     eventually("the CPU handed back", || served_by(&daemon, request.clone()) == ["cuda:0"]);
     assert_eq!(daemon.status()["processors"][1]["state"], "suspended");

@@ -227,9 +227,6 @@ impl<I, O, T> Scheduler<I, O, T> {
     }
 
     pub fn next_batch(&mut self, processor: ProcessorId, now: Instant) -> Next<I> {
-        if !self.is_needed(processor) {
-            return if self.is_idle(processor) { Next::Retire } else { Next::Wait { until: None, has_room: false } };
-        }
         let lane = &mut self.lanes[processor];
         let kill_at = match lane.is_abandoned(|job| self.jobs.contains(job)) {
             true => lane.kill_at(now),
@@ -237,6 +234,9 @@ impl<I, O, T> Scheduler<I, O, T> {
         };
         if let Some(due) = kill_at {
             return if due <= now { Next::Kill } else { Next::Wait { until: Some(due), has_room: false } };
+        }
+        if !self.is_needed(processor) {
+            return if self.is_idle(processor) { Next::Retire } else { Next::Wait { until: None, has_room: false } };
         }
         if let Some(next) = self.next_after_failure(processor, now) {
             return next;

@@ -221,9 +221,7 @@ impl<I, O, T> Scheduler<I, O, T> {
         let regulars =
             || self.posts.iter().filter(|post| post.stands_in_for.is_empty() && post.presence != Presence::Lost);
         let models = &self.posts[processor].stands_in_for;
-        // One that has not been up yet has not said what it serves.
-        let may_serve = |post: &Post, model| post.is_for(model) || post.models.is_empty();
-        let is_wanted = models.is_empty() || models.iter().any(|&model| !regulars().any(|post| may_serve(post, model)));
+        let is_wanted = models.is_empty() || models.iter().any(|&model| !regulars().any(|post| post.is_for(model)));
         is_wanted && !self.is_on_leave(processor)
     }
 

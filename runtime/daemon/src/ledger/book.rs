@@ -6,7 +6,7 @@ use std::{
     time::Instant,
 };
 
-use batchd_core::{Code, Error, Run, Running, State, Terms};
+use batchd_core::{Code, Error, Run, State, Terms};
 use tokio::sync::SetOnce;
 
 use super::{Ledger, Order};
@@ -17,7 +17,7 @@ use crate::{
     pool::by_size,
     prepare::About,
     store::{self, Digest, Index, MOST_ROW_BYTES, Totals},
-    value::Output,
+    value::Outcome,
 };
 
 /// New requests leave this much of the disk free, for SQLite's log and for results that outgrow their estimates.
@@ -169,8 +169,8 @@ impl Ledger {
         live.run.end(&self.runtime, error);
     }
 
-    pub(super) async fn see_through(self: Arc<Self>, live: Arc<Live>, about: About, running: Running<Output>) {
-        let (outcome, node) = (running.await, about.node.clone());
+    pub(super) async fn conclude(&self, live: Arc<Live>, about: About, outcome: Outcome) {
+        let node = about.node.clone();
         let mut work = outcome.as_ref().map(Work::of).map_err(Error::clone);
         let mut ending = by_size(effort(outcome.as_ref()), move || Ending::new(&node, &about, &outcome)).await;
         if ending.answer.len() > MOST_ROW_BYTES {

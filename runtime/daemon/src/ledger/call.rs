@@ -56,7 +56,8 @@ impl Ledger {
                 Entry::Joined(live) => break interest(live),
                 Entry::New(live) => {
                     let running = admitted.plan.start(&self.runtime, live.run.clone());
-                    tokio::spawn(self.clone().see_through(live.clone(), admitted.about, running));
+                    let (ledger, running_live) = (self.clone(), live.clone());
+                    tokio::spawn(async move { ledger.conclude(running_live, admitted.about, running.await).await });
                     break interest(live);
                 }
                 Entry::InStore => {}

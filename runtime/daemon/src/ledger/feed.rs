@@ -13,6 +13,7 @@ use batchd_core::{Code, Error, Terms};
 
 use super::{Clerk, Ledger, Order, Reply, book::Live, to_instant, to_time_of_day};
 use crate::{
+    admission::Demand,
     catalog::{Kind, NamedModel},
     json::parse_object,
     node::Node,
@@ -31,6 +32,8 @@ const MOST_STARTED: u64 = 16_384;
 const MOST_EXPIRED: usize = 2000;
 /// What falls due within this goes in one commit.
 const EXPIRY_GRAIN: Duration = Duration::from_millis(10);
+
+const RESCUE_INTERVAL: Duration = Duration::from_secs(1);
 
 fn appetite(node: &Node, model: &NamedModel) -> u64 {
     match &model.kind {
@@ -62,19 +65,40 @@ impl Ledger {
         }
     }
 
-    pub(super) async fn run_stored(self: Arc<Self>, node: Arc<Node>, live: Arc<Live>, body: Vec<u8>) {
-        let (names, began, bytes) = (live.names.clone(), live.began, body.len());
-        let prepare = move || {
-            // Where it named no model, the only one may since have been joined by others.
-            let (id, model, body) = (Some(names.id), Some(names.model.to_string()), String::from_utf8_lossy(&body));
-            Ask { id, model, ..parse_object(&body)? }.check(&node, began)?.prepare(&node, None)
-        };
-        match by_size(bytes, prepare).await {
-            Ok((about, plan)) => {
-                let running = plan.start(&self.runtime, live.run.clone());
-                self.see_through(live, about, running).await;
+    pub(super) async fn run_stored(self: Arc<Self>, mut node: Arc<Node>, live: Arc<Live>, body: Vec<u8>) {
+        let body = Arc::new(body);
+        loop {
+            let (own_node, own_body, names, began) = (node.clone(), body.clone(), live.names.clone(), live.began);
+            let prepare = move || {
+                // Where it named no model, the only one may since have been joined by others.
+                let (id, model, body) =
+                    (Some(names.id), Some(names.model.to_string()), String::from_utf8_lossy(&own_body));
+                let checked = Ask { id, model, ..parse_object(&body)? }.check(&own_node, began)?;
+                Ok((checked.demand.clone(), checked.prepare(&own_node, None)?))
+            };
+            let (demand, (about, plan)) = match by_size(body.len(), prepare).await {
+                Ok(prepared) => prepared,
+                Err(error) => return self.fail(&mut self.book.lock(), &live, error),
+            };
+            node = tokio::select! {
+                biased;
+                outcome = plan.start(&self.runtime, live.run.clone()) => return self.conclude(live, about, outcome).await,
+                newer = self.rescuer(&node, &demand, &live.names.model) => newer,
+            };
+        }
+    }
+
+    /// The node to start a request again on, once a reload has replaced its own and that cannot serve it.
+    async fn rescuer(&self, own: &Arc<Node>, demand: &Demand, model: &str) -> Arc<Node> {
+        loop {
+            tokio::time::sleep(RESCUE_INTERVAL).await;
+            let (newest, models) = (self.node(), demand.0.iter().map(|&(model, _)| model));
+            if !Arc::ptr_eq(&newest, own)
+                && newest.catalog.names.contains_key(model)
+                && self.runtime.first_unhealthy(models).is_some()
+            {
+                return newest;
             }
-            Err(error) => self.fail(&mut self.book.lock(), &live, error),
         }
     }
 }

@@ -18,11 +18,17 @@ struct Reload {
     models: Vec<String>,
 }
 
-/// A parser quotes the file's line under its number, and that may hold a secret. The log has it all.
+/// A parser quotes the file's line under its number, and a value of the wrong type. Either may be a secret, so only the
+/// log has them.
 fn refusal(error: anyhow::Error) -> Refusal {
-    let message = format!("{error:#}");
-    let is_quoted = |line: &&str| line.trim_start_matches(|c: char| c == ' ' || c.is_ascii_digit()).starts_with('|');
-    Refusal::new(Code::InvalidInput, Vec::from_iter(message.lines().filter(|line| !is_quoted(line))).join("\n"))
+    let (message, is_of_the_file) = (format!("{error:#}"), error.chain().any(|cause| cause.is::<toml::de::Error>()));
+    let shown = |line: &str| match line.rsplit_once(", expected ") {
+        _ if !is_of_the_file => Some(line.to_owned()),
+        _ if line.trim_start_matches(|c: char| c == ' ' || c.is_ascii_digit()).starts_with('|') => None,
+        Some((_, expected)) if line.starts_with("invalid ") => Some(format!("expected {expected}")),
+        _ => Some(line.to_owned()),
+    };
+    Refusal::new(Code::InvalidInput, Vec::from_iter(message.lines().filter_map(shown)).join("\n"))
 }
 
 /// Applies the configuration file as it is now.

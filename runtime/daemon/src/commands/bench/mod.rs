@@ -32,7 +32,8 @@ pub struct Options {
 pub fn run(file: Option<&Path>, overrides: &Overrides, options: &Options) -> Result<()> {
     let values = options.input.read()?;
     match &options.load.server {
-        Some(server) => options.show(&options.load.run(server, &Config::layered(file, overrides)?, values)?),
+        // A file's key is its daemon's, and this may be any server.
+        Some(server) => options.show(&options.load.run(server, &Config::layered(None, overrides)?, values)?),
         None => options.show(&options.sweep.run(&Config::load(file, overrides)?, values.as_deref())?),
     }
 }
