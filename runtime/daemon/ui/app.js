@@ -1,7 +1,7 @@
 // Asks the daemon every second, and shows its answer, or why there is none.
 
 import { byId, show } from "./dom.js";
-import { duration, timeOfDay } from "./format.js";
+import { age, timeOfDay } from "./format.js";
 import { showLive } from "./live.js";
 import { showProcessors } from "./processors.js";
 import { requestQuery, showRequests } from "./requests.js";
@@ -52,7 +52,7 @@ function showView() {
   byId("lost").hidden = byId("sign-in").hidden = true;
   draw();
   showHealth(...(unhealthy ? ["bad", "Not healthy"] : ["good", "Healthy"]));
-  show(byId("about"), `${version} · up ${duration(uptime_s)}`);
+  show(byId("about"), `${version} · up ${age(uptime_s)}`);
 }
 
 function showLoss(error) {

@@ -21,7 +21,14 @@ export const percent = orAbsent((value) => `${whole.format(value)}%`);
 export const measure = (value, unit) => orAbsent(() => `${whole.format(value)} ${unit}`)(value);
 export const bytes = inUnits(["B", "KiB", "MiB", "GiB", "TiB"].map((name, power) => [1024 ** power, name]));
 
-const time = inUnits([[1e-6, "µs"], [1e-3, "ms"], [1, "s"], [60, "min"], [3600, "h"], [86400, "d"]]);
+const TIME_UNITS = [[1e-6, "µs"], [1e-3, "ms"], [1, "s"], [60, "min"], [3600, "h"], [86400, "d"]];
+const time = inUnits(TIME_UNITS);
 export const duration = (seconds) => (seconds === 0 ? "0 s" : time(seconds));
+/** In whole units. */
+export function age(seconds) {
+  const [size] = TIME_UNITS.findLast(([size]) => Math.max(seconds, 1) >= size);
+  return duration(seconds - (seconds % size));
+}
+export const counted = (number, one, many) => `${count(number)} ${number === 1 ? one : many}`;
 export const timeOfDay = (milliseconds) => clock.format(milliseconds);
 export const list = (names) => names.join(", ") || ABSENT;

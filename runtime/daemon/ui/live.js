@@ -2,13 +2,13 @@
 
 import { colourOf, lineChart, logScale, sparkline } from "./chart.js";
 import { byId, clipped, figures, html, keyed, show, svg, table, words } from "./dom.js";
-import { brief, bytes, count, duration, list, measure, percent } from "./format.js";
+import { brief, bytes, count, counted, duration, list, measure, percent } from "./format.js";
 
 const sum = (items, read) => Object.values(items).reduce((total, item) => total + (read(item) ?? 0), 0);
 
 function alerts({ unhealthy, store, cpu_fallback, processors }) {
   const alert = (tone, text) => html("p", { class: `alert ${tone}` }, text);
-  const troubled = processors.filter(({ state }) => ["restarting", "withdrawn", "outage"].includes(state));
+  const troubled = processors.filter(({ state }) => state !== "idle" && state !== "busy");
   return [
     unhealthy && alert("bad", `Not healthy: ${unhealthy}`),
     store.fault && alert("bad", `Submissions are refused: ${store.fault}`),
@@ -33,7 +33,7 @@ function tiles({ models, queue, backlog_s, daemon, machine }, history) {
   return [
     tile("Requests a second", count(now("succeeded_per_s")), `${count(now("items_per_s"))} items a second`, then("succeeded_per_s")),
     tile("Errors a second", count(now("errors_per_s")), "failed or refused", then("errors_per_s"), errorColour),
-    tile("Backlog", duration(backlog_s), `${count(queue.items)} items waiting`, (point) => sum(point.items_waiting, Number)),
+    tile("Backlog", duration(backlog_s), `${counted(queue.items, "item", "items")} waiting`, (point) => sum(point.items_waiting, Number)),
     tile("Daemon CPU", percent(daemon.cpu_percent), "100% is one core", (point) => point.daemon_cpu_percent),
     tile("Daemon RSS", bytes(daemon.rss_bytes), `${bytes(daemon.peak_rss_bytes)} at peak`, (point) => point.daemon_rss_bytes),
     tile("Free memory", bytes(machine.memory_free_bytes), `of ${bytes(machine.memory_total_bytes)}`, (point) => point.memory_free_bytes),
@@ -56,7 +56,7 @@ function charts(view) {
 }
 
 function modelTable(status) {
-  const counted = (title, state) =>
+  const trouble = (title, state) =>
     figures(title, ({ requests }) => html("span", { class: requests[state] ? "bad" : "quiet" }, count(requests[state])));
   const columns = [
     words("Model", ({ name }) => clipped(keyed(colourOf(status, name), name))),
@@ -68,8 +68,8 @@ function modelTable(status) {
     figures("Waiting", (model) => count(model.items_waiting)),
     figures("Backlog", (model) => duration(model.backlog_s)),
     figures("Succeeded", ({ requests }) => count(requests.succeeded)),
-    counted("Failed", "failed"),
-    counted("Refused", "refused"),
+    trouble("Failed", "failed"),
+    trouble("Refused", "refused"),
   ];
   return table(columns, status.models);
 }
@@ -77,7 +77,7 @@ function modelTable(status) {
 /** The CPU's readings, in the form of a GPU's. Its utilisation is batchd's own. */
 function cpuReadings({ machine, daemon, processors, cpu_fallback }) {
   return {
-    product: `${machine.cores} ${machine.cores === 1 ? "core" : "cores"}`,
+    product: counted(machine.cores, "core", "cores"),
     memory_total_bytes: machine.memory_total_bytes,
     memory_used_bytes: machine.memory_total_bytes - machine.memory_free_bytes,
     utilization_percent: Math.min(sum([daemon, ...processors], (process) => process.cpu_percent) / machine.cores, 100),

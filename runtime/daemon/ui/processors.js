@@ -1,14 +1,14 @@
 // The table of processors.
 
 import { badge, byId, clipped, figures, html, show, table, words } from "./dom.js";
-import { bytes, count, duration, list, percent } from "./format.js";
+import { age, bytes, count, list, percent } from "./format.js";
 
 const TONES = { idle: "good", busy: "accent", suspended: "quiet", restarting: "warning" };
 const LONG_BATCH_S = 1;
 
 function state({ state, running }) {
   const isLong = running?.for_s >= LONG_BATCH_S;
-  return [badge(TONES[state] ?? "bad", state), isLong && html("small", {}, ` for ${duration(Math.floor(running.for_s))}`)];
+  return [badge(TONES[state] ?? "bad", state), isLong && html("small", {}, ` for ${age(running.for_s)}`)];
 }
 
 const COLUMNS = [

@@ -2,7 +2,7 @@
 
 import { byteScale, colourAt, colourOf, explain, lineChart, timeScale } from "./chart.js";
 import { byId, html, keyed, show, svg } from "./dom.js";
-import { bytes, count, duration, timeOfDay } from "./format.js";
+import { bytes, counted, duration, timeOfDay } from "./format.js";
 import { queuesOf } from "./live.js";
 
 const [NAME_HEIGHT, ROW_HEIGHT, AXIS_HEIGHT] = [22, 13, 20];
@@ -44,8 +44,7 @@ function drawRow(spans, colour, top, time) {
 }
 
 function describe(span, { status, history }) {
-  const batches = span.batches === 1 ? "1 batch" : `${count(span.batches)} batches`;
-  const items = span.items === 1 ? "1 item" : `${count(span.items)} items`;
+  const [batches, items] = [counted(span.batches, "batch", "batches"), counted(span.items, "item", "items")];
   return [
     keyed(colourOf(status, span.model), `${span.model}, at ${timeOfDay(history.at - span.ago_s * 1000)}`),
     span.batches ? `${batches}, ${items}, ${duration(span.busy_s)}` : `running for ${duration(span.busy_s)}`,
