@@ -1,0 +1,145 @@
+//! `batchd run`
+
+mod backend;
+mod client;
+mod feed;
+mod local;
+mod model;
+mod options;
+mod progress;
+mod remote;
+mod stop;
+
+use std::{
+    path::Path,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Result, anyhow};
+use batchd_core::platform;
+use batchd_files::{Input, Opened, Recorder, Shard, Sources, Summary, Target};
+use indicatif::HumanCount;
+
+pub use self::options::{Options, without_serving};
+use self::{
+    backend::{Backend, Patience, Place},
+    feed::{Feed, Pace},
+    local::Local,
+    model::Model,
+    progress::Progress,
+    remote::Remote,
+    stop::Stop,
+};
+use crate::{config::Overrides, logging};
+
+/// The output is whole, and some of its rows are errors.
+const SOME_FAILED: i32 = 3;
+
+/// It returns only with success, or with an error that came before any row was run.
+pub fn run(config_file: Option<&Path>, overrides: &Overrides, options: Options) -> Result<()> {
+    platform::allow_huge_pages(false);
+    let target = Target::new(options.output.clone(), options.overwrite)?;
+    let sources = Sources::new(options.inputs.clone(), &target)?;
+    let patience = Patience::new(options.retry_for);
+    let (place, model) = match &options.server {
+        Some(server) => Remote::connect(server, overrides, &options, &patience)
+            .map(|(remote, model)| (Place::Remote(remote.into()), model))?,
+        None => Local::start(config_file, overrides, &options).map(|(local, model)| (Place::Local(local), model))?,
+    };
+    let backend = Arc::new(Backend::new(place, patience, &model, &options.asked)?);
+    let status = run_job(&backend, &model, (&sources, &target), options);
+    if let Place::Local(local) = &backend.place {
+        local.stop();
+    }
+    match status? {
+        0 => Ok(()),
+        status => std::process::exit(status),
+    }
+}
+
+/// It gives the exit status.
+fn run_job(
+    backend: &Arc<Backend>,
+    model: &Model,
+    (sources, target): (&Sources, &Target),
+    options: Options,
+) -> Result<i32> {
+    let (started, shard) = (Instant::now(), options.shard.unwrap_or(Shard::WHOLE));
+    let input = Input::survey(sources, options.reading, model.takes(), target)?;
+    input.notes.iter().for_each(|note| tracing::info!("{note}"));
+    let (mut job, mut is_local_function) = (model.job(&options.asked, shard), false);
+    if let Place::Local(Local { environment, .. }) = &backend.place {
+        job.settings.extend(environment.clone().map(|digest| ("the digest of `env`".into(), digest)));
+        is_local_function = !model.is_built_in();
+    }
+    let mut recorder = match Recorder::open(target, &input, job)? {
+        Opened::Unfinished(recorder) => recorder,
+        Opened::Finished(summary) => {
+            return Ok(report(target, summary, "This job was done already; --overwrite runs it again"));
+        }
+    };
+
+    let mut runtime = tokio::runtime::Builder::new_multi_thread();
+    let runtime = runtime.worker_threads(platform::usable_cores()).thread_name("batchd-run").enable_all().build()?;
+    let stop = Stop::on_signals(&runtime)?;
+    let feed = Feed {
+        runtime: &runtime,
+        backend: backend.clone(),
+        pace: Pace::new(is_local_function, input.has_images),
+        stop: &stop,
+    };
+    let rows = shard.of(input.rows);
+    let ending = finish(&feed, &mut recorder, Progress::new(rows.end - rows.start));
+    // A server may never answer what is still in flight.
+    runtime.shutdown_background();
+    Ok(match ending {
+        Ok(summary) => {
+            let time = Duration::from_millis(started.elapsed().as_millis() as u64 / 100 * 100);
+            report(target, summary, &format!("It took {}", humantime::format_duration(time)))
+        }
+        Err(error) => {
+            logging::fatal(&error);
+            stop.status().unwrap_or(1)
+        }
+    })
+}
+
+fn finish(feed: &Feed, recorder: &mut Recorder, mut progress: Progress) -> Result<Summary> {
+    let mut work = || {
+        let (rows, has_changed) = recorder.resume(|chunk, outcomes| {
+            progress.advance(chunk, outcomes);
+            feed.stop.check()
+        })?;
+        if has_changed {
+            progress.aside(|| tracing::warn!("a row that was done has changed, so the job goes back to it"));
+        }
+        if progress.done() > 0 {
+            progress.aside(|| tracing::info!("carrying on after {}", progress.place()));
+            progress.forget_rate();
+        }
+        feed.run(rows, recorder, &mut progress)?;
+        recorder.finish(|| feed.stop.check())
+    };
+    work().map_err(|error| match recorder.can_resume() {
+        true => anyhow!("{error:#}. Stopped after {}; the same command carries on from there", progress.place()),
+        false => error,
+    })
+}
+
+/// It gives the exit status.
+fn report(target: &Target, Summary { rows, failed, truncated }: Summary, remark: &str) -> i32 {
+    let files: Vec<_> = target.paths().map(|path| path.display().to_string()).collect();
+    let mut line = format!("{}: {} {}", files.join(" and "), HumanCount(rows), if rows == 1 { "row" } else { "rows" });
+    for (count, what) in [(failed, "failed"), (truncated, "cut to fit the model")] {
+        line.extend((count > 0).then(|| format!(", {} {what}", HumanCount(count))));
+    }
+    // The job is done, even if nobody is there to be told.
+    let _ = super::print(&format!("{line}. {remark}."));
+    if failed > 0 { SOME_FAILED } else { 0 }
+}
+
+/// The name that an enum's value has in JSON.
+fn word(value: impl serde::Serialize) -> String {
+    serde_json::json!(value).as_str().expect("it has no fields").to_owned()
+}
