@@ -66,6 +66,16 @@ enum Command {
         #[command(flatten)]
         overrides: Overrides,
     },
+    /// Put whole files through a model; after an interruption, the same command carries on
+    #[command(mut_args(commands::run::without_serving))]
+    Run {
+        #[command(flatten)]
+        file: ConfigFile,
+        #[command(flatten)]
+        overrides: Overrides,
+        #[command(flatten)]
+        options: Box<commands::run::Options>,
+    },
     /// The child process that `serve` and `bench` start
     #[command(hide = true)]
     Processor,
@@ -91,6 +101,7 @@ fn run(command: Command) -> anyhow::Result<()> {
         Command::Bench { options, file, overrides } => {
             commands::bench::run(&Config::load(file.config.as_deref(), &overrides)?, &options)
         }
+        Command::Run { file, overrides, options } => commands::run::run(file.config.as_deref(), &overrides, *options),
         Command::Processor => batchd_processor::cpu::run(),
         Command::Guard => Ok(batchd_core::child::guard()?),
         Command::Gpus => batchd_processor::gpus::print(),

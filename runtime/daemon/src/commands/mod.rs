@@ -1,4 +1,5 @@
 pub mod bench;
+pub mod run;
 pub mod serve;
 
 use std::io::Write;

@@ -14,6 +14,17 @@ impl Overrides {
         config.update_from_arg_matches(&self.0)
     }
 
+    /// Over the defaults, with no file and no model.
+    pub fn alone(&self) -> Result<Config, Error> {
+        let mut config = Config::default();
+        self.apply(&mut config).map(|()| config)
+    }
+
+    /// The values of `--model`, as they were typed.
+    pub fn chosen_models(&self) -> Vec<&String> {
+        self.0.get_many("chosen_models").into_iter().flatten().collect()
+    }
+
     pub(super) fn sets(&self, key: &str) -> bool {
         self.0.contains_id(key)
     }
