@@ -112,10 +112,16 @@ impl Wanted {
         self.inputs().iter().chain(self.id()).chain(&self.reading.keep)
     }
 
-    /// Whether the user has asked for more than a file of plain lines has.
-    pub fn names_columns(&self) -> bool {
+    /// Whether the user has named a column that a file of plain lines lacks, or that is its first line.
+    pub fn asks_for_a_table(&self, first_line: &str) -> bool {
         let Reading { columns, id_column, keep, .. } = &self.reading;
         columns.iter().chain(id_column).chain(keep).any(|name| plain(name) != "text")
+            || columns.iter().any(|name| plain(name) == plain(first_line))
+    }
+
+    /// Whether a cell that stands alone is a column's name, and not a text that happens to be one word.
+    pub fn is_surely_input(&self, cell: &str) -> bool {
+        self.inputs().iter().map(|name| plain(name)).chain(["text".into()]).any(|name| name == plain(cell))
     }
 
     /// One if the cells name an input, and one if they name the IDs.

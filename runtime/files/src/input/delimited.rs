@@ -26,10 +26,10 @@ pub fn open(sample: &[Line], lines: Lines, wanted: &Wanted) -> Result<Table> {
     let layout = header::layout(sample, wanted)?;
     let choice = wanted.choose(&layout.columns)?;
     let (names, dialect) = (choice.names.clone(), layout.dialect);
-    let (first, last) = layout.header.as_ref().map_or((0, 0), |header| (header.line, header.last_line));
+    let (first, start) = (layout.header.as_ref().map_or(0, |header| header.line), layout.start);
     let doubts_quotes = dialect.delimiter == Some('\t') && wanted.reading.quotes.is_none();
     let reader = Reader { layout, choice, doubts_quotes, takes_empty_cells: wanted.takes == Takes::Anything };
-    let below = lines.skip_while(move |line| line.as_ref().is_ok_and(|line| line.number <= last));
+    let below = lines.skip_while(move |line| line.as_ref().is_ok_and(|line| line.number < start));
     let records = dialect.split(below).map(move |row| reader.record(row?));
     Ok(Table { titled_header: (first > sample[0].number).then_some(first), ..Table::new(names, records) })
 }

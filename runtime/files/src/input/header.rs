@@ -19,6 +19,8 @@ const MOST_ROWS_ABOVE: usize = 30;
 pub struct Layout {
     pub dialect: Dialect,
     pub header: Option<Split>,
+    /// The first line that may be a row.
+    pub start: u64,
     pub columns: Vec<String>,
     /// Some programs end each row with a delimiter.
     pub most_cells: usize,
@@ -27,6 +29,7 @@ pub struct Layout {
 /// The first rows that are not blank, as one dialect reads them.
 struct Sample {
     dialect: Dialect,
+    start: u64,
     rows: Vec<Split>,
 }
 
@@ -55,23 +58,28 @@ impl Candidate<'_> {
     }
 
     /// What stands above a header is narrower, or is set off by a blank row.
-    fn follows_titles(&self) -> bool {
+    fn follows_titles(&self, wanted: &Wanted) -> bool {
         let (row, (above, from_here)) = (self.row(), self.sample.rows.split_at(self.place));
         let are_apart = |upper: &Split, lower: &Split| upper.last_line + 1 < lower.line;
         let is_set_off = above.last().is_some_and(|last| are_apart(last, row))
             && from_here.get(1).is_some_and(|next| !are_apart(row, next));
-        self.signs > 1 || above.iter().all(|title| title.filled() < row.filled()) || (is_set_off && row.filled() > 1)
+        let is_telling = row.filled() > 1 || wanted.is_surely_input(&row.cells[0]);
+        self.signs > 1 || above.iter().all(|title| title.filled() < row.filled()) || (is_set_off && is_telling)
     }
 }
 
 impl Sample {
     fn new(lines: &[Line], dialect: Dialect) -> Self {
         let rows = dialect.split(lines.iter().cloned().map(Ok)).flatten();
-        Self { dialect, rows: rows.filter(|row| !row.is_blank() && !row.has_stray_quote).collect() }
+        let start = lines.first().map_or(u64::MAX, |line| line.number);
+        Self { dialect, start, rows: rows.filter(|row| !row.is_blank() && !row.has_stray_quote).collect() }
     }
 
     fn of_each(lines: &[Line], reading: &Reading) -> Vec<Self> {
-        let delimiters = reading.delimiter.as_ref().map_or(&DELIMITERS[..], std::slice::from_ref);
+        // Excel takes the delimiter from a first line such as "sep=;".
+        let declared = lines.first().and_then(|line| line.text.strip_prefix("sep=")?.parse::<char>().ok());
+        let (lines, delimiter) = (&lines[usize::from(declared.is_some())..], reading.delimiter.or(declared));
+        let delimiters = delimiter.as_ref().map_or(&DELIMITERS[..], std::slice::from_ref);
         let dialect = |&delimiter| Dialect { delimiter: Some(delimiter), has_quotes: reading.quotes != Some(false) };
         delimiters.iter().map(|delimiter| Self::new(lines, dialect(delimiter))).collect()
     }
@@ -80,7 +88,7 @@ impl Sample {
         let rows = self.rows.iter().take(MOST_ROWS_ABOVE).enumerate();
         let named =
             rows.map(|(place, row)| Candidate { sample: self, place, signs: wanted.signs_of_header(&row.cells) });
-        named.filter(|one| one.signs > 0 && (one.place == 0 || (one.follows_titles() && one.is_borne_out())))
+        named.filter(|one| one.signs > 0 && (one.place == 0 || (one.follows_titles(wanted) && one.is_borne_out())))
     }
 
     /// The number of cells that at least `share` of the rows have, if that is more than one.
@@ -99,6 +107,7 @@ impl Sample {
             dialect: Dialect { delimiter: self.dialect.delimiter.filter(|_| cells > 1), ..self.dialect },
             columns: names.map_or_else(|| (1..=width).map(|number| number.to_string()).collect(), Iterator::collect),
             most_cells: below.filter(|&cells| cells >= width).min().unwrap_or(0).max(cells),
+            start: header.as_ref().map_or(self.start, |header| header.last_line + 1),
             header,
         }
     }
@@ -166,16 +175,21 @@ fn unnamed(samples: &[Sample], wanted: &Wanted) -> Result<Layout> {
 /// Whether lines of text, from a file whose name does not say, are a table.
 pub fn is_table(lines: &[Line], wanted: &Wanted) -> Result<bool> {
     let Reading { delimiter, header_line, no_header, quotes, .. } = &wanted.reading;
-    if wanted.names_columns() || delimiter.is_some() || header_line.is_some() || *no_header || quotes.is_some() {
+    if wanted.asks_for_a_table(&lines[0].text)
+        || delimiter.is_some()
+        || header_line.is_some()
+        || *no_header
+        || quotes.is_some()
+    {
         return Ok(true);
     }
     let samples = Sample::of_each(lines, &wanted.reading);
-    let is_header =
-        |one: Candidate| one.row().filled() > 1 && (one.signs > 1 || (one.place == 0 && one.is_borne_out()));
+    let is_even = |one: Candidate| one.place == 0 && one.sample.even_width(0.75) == Some(one.row().cells.len());
+    let is_header = |one: Candidate| one.row().filled() > 1 && (one.signs > 1 || is_even(one));
     if samples.iter().any(|sample| sample.candidates(wanted).any(is_header)) {
         return Ok(true);
     }
-    for Sample { dialect, rows } in samples.iter().filter(|sample| sample.even_width(1.0).is_some()) {
+    for Sample { dialect, rows, .. } in samples.iter().filter(|sample| sample.even_width(1.0).is_some()) {
         let delimiter = dialect.delimiter.unwrap_or_default();
         let is_prose = lines[0].text.contains(&format!("{delimiter} ")) || lines[0].text.ends_with(delimiter);
         ensure!(

@@ -22,12 +22,26 @@ struct Key<'a>(#[serde(borrow)] Cow<'a, str>);
 
 type Object<'a> = BTreeMap<Key<'a>, &'a RawValue>;
 
-pub fn is_start(line: &Line) -> bool {
-    let start: String = line.text.chars().filter(|one| !one.is_whitespace()).take(3).collect();
-    ["{", "["].contains(&&*start) || ["{\"", "[\"", "[{"].iter().any(|json| start.starts_with(json))
+fn start_of(line: &Line) -> String {
+    line.text.chars().filter(|one| !one.is_whitespace()).take(2).collect()
 }
 
-pub fn open(lines: &dyn Fn() -> Result<Lines>, wanted: &Wanted) -> Result<Table> {
+fn is_value(text: &str) -> bool {
+    parsed(text, |json| serde_json::from_str::<&RawValue>(json).map(drop)).is_ok()
+}
+
+pub fn is_start(line: &Line) -> bool {
+    ["{", "[", "{\"", "[\"", "[{"].contains(&&*start_of(line))
+}
+
+/// `sample` is the file's first lines, from the first that is not blank.
+pub fn open(sample: &[Line], lines: &dyn Fn() -> Result<Lines>, wanted: &Wanted) -> Result<Table> {
+    let (start, is_alone) = (start_of(&sample[0]), sample[1..].iter().all(Line::is_blank));
+    ensure!(
+        !(start == "{" || (start == "[{" && is_alone) || (start.starts_with('[') && !is_value(&sample[0].text))),
+        "it is one JSON document, and JSON Lines has a row on each line; convert a list with jq -c '.[]', and other \
+         values with jq -c ."
+    );
     let Some(columns) = find_columns(lines()?, wanted)? else {
         let mut wanted = wanted.clone();
         wanted.reading.whole_row = false;
@@ -44,19 +58,12 @@ fn find_columns(lines: Lines, wanted: &Wanted) -> Result<Option<Vec<String>>> {
     let (mut spellings, mut missing) = (BTreeMap::new(), Vec::from_iter(wanted.needed()));
     for line in lines {
         let Line { number, text, .. } = line?;
-        let is_value = || serde_json::from_str::<&RawValue>(&text).is_ok();
-        let start: String = text.chars().filter(|one| !one.is_whitespace()).take(2).collect();
-        ensure!(
-            objects > 0 || !(["[", "{", "[{"].contains(&&*start) || (start.starts_with('[') && !is_value())),
-            "line {number} begins one JSON document, and JSON Lines has a row on each line; convert a list with \
-             jq -c '.[]', and other values with jq -c ."
-        );
         let keys = parsed(&text, |json| {
             Ok(serde_json::from_str::<Object>(json)?.into_keys().map(|key| key.0.into_owned()).collect())
         });
         let keys: Vec<String> = match keys {
             Ok(keys) => keys,
-            Err(_) if objects == 0 && is_value() && text.trim() != "null" => return Ok(None),
+            Err(_) if objects == 0 && is_value(&text) && text.trim() != "null" => return Ok(None),
             Err(_) => continue,
         };
         for key in keys {

@@ -54,10 +54,10 @@ impl Table {
         let sample = lines()?.sample()?;
         let Some(first) = sample.first() else { return Ok(None) };
         let table = match source.format {
-            Some(Format::Jsonl) => json_lines::open(&lines, wanted),
+            Some(Format::Jsonl) => json_lines::open(&sample, &lines, wanted),
             Some(Format::Lines) => plain_lines(lines()?, wanted),
             Some(_) => delimited::open(&sample, lines()?, wanted),
-            None if json_lines::is_start(first) => json_lines::open(&lines, wanted),
+            None if json_lines::is_start(first) => json_lines::open(&sample, &lines, wanted),
             None if header::is_table(&sample, wanted)? => delimited::open(&sample, lines()?, wanted),
             None => plain_lines(lines()?, wanted),
         };

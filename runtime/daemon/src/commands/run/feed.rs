@@ -12,7 +12,7 @@ use tokio::{runtime::Runtime, task::JoinHandle, time::timeout};
 
 use super::{backend::Backend, progress::Progress, stop::Stop};
 
-/// A chunk is about this much work, which is also about how much an interruption loses of what was finished.
+/// A chunk is about this much work.
 const CHUNK_SECONDS: f64 = 1.0 / 16.0;
 const CHUNK_BYTES: usize = 1 << 20;
 /// What is in flight weighs at most this, and a chunk more.
@@ -58,40 +58,65 @@ pub struct Feed<'a> {
     pub runtime: &'a Runtime,
     pub backend: Arc<Backend>,
     pub pace: Pace,
+    pub runs_functions: bool,
     pub stop: &'a Stop,
 }
+
+type Flight = JoinHandle<Result<Results>>;
 
 impl Feed<'_> {
     pub fn run(&self, mut rows: Rows, recorder: &mut Recorder, progress: &mut Progress) -> Result<()> {
         let (mut flying, mut weight) = (VecDeque::new(), 0);
         let (started, mut done) = (Instant::now(), 0);
         loop {
-            let size = self.pace.rows(done as f64 / started.elapsed().as_secs_f64());
+            let (size, mut fresh) = (self.pace.rows(done as f64 / started.elapsed().as_secs_f64()), Vec::new());
             while weight < WINDOW
                 && let Some(chunk) = rows.chunk(size, CHUNK_BYTES)?
             {
-                let own_weight = self.pace.weight(&chunk);
-                flying.push_back((self.launch(chunk), own_weight));
-                weight += own_weight;
+                weight += self.pace.weight(&chunk);
+                fresh.push(Arc::new(chunk));
             }
-            let Some((mut first, own_weight)) = flying.pop_front() else { return Ok(()) };
-            let (chunk, results) = loop {
-                self.stop.check()?;
-                match self.runtime.block_on(async { timeout(TICK, &mut first).await }) {
-                    Ok(ended) => break ended??,
-                    Err(_) => progress.tick(),
-                }
-            };
+            let mut scouted = if done == 0 && self.runs_functions { self.scout(&fresh, progress)? } else { None };
+            for (place, chunk) in fresh.into_iter().enumerate() {
+                let flight = match scouted.take_if(|(at, _)| *at == place) {
+                    Some((_, results)) => self.runtime.spawn(async { Ok(results) }),
+                    None => self.launch(chunk.clone()),
+                };
+                flying.push_back((chunk, flight));
+            }
+            let Some((chunk, flight)) = flying.pop_front() else { return Ok(()) };
+            let results = self.wait(flight, progress)?;
             progress.advance(&chunk, &recorder.record(&chunk, results)?);
-            (weight, done) = (weight - own_weight, done + chunk.0.len());
+            (weight, done) = (weight - self.pace.weight(&chunk), done + chunk.0.len());
         }
     }
 
-    fn launch(&self, chunk: Chunk) -> JoinHandle<Result<(Chunk, Results)>> {
+    /// Until a function has succeeded once, the scheduler takes a few bad rows for an outage. So one success is looked
+    /// for first, in chunks that lie far apart. It gives that chunk's place and results.
+    fn scout(&self, chunks: &[Arc<Chunk>], progress: &mut Progress) -> Result<Option<(usize, Results)>> {
+        let last = chunks.len().saturating_sub(1);
+        let places = [0, last, last / 2, last / 4];
+        for place in places.into_iter().filter(|_| last >= places.len()) {
+            let results = self.wait(self.launch(chunks[place].clone()), progress)?;
+            if results.outcomes.iter().any(Result::is_ok) {
+                return Ok(Some((place, results)));
+            }
+        }
+        Ok(None)
+    }
+
+    fn launch(&self, chunk: Arc<Chunk>) -> Flight {
         let backend = self.backend.clone();
-        self.runtime.spawn(async move {
-            let results = backend.results(&chunk.items().collect::<Vec<_>>()).await?;
-            Ok((chunk, results))
-        })
+        self.runtime.spawn(async move { backend.results(&chunk.items().collect::<Vec<_>>()).await })
+    }
+
+    fn wait(&self, mut flight: Flight, progress: &mut Progress) -> Result<Results> {
+        loop {
+            self.stop.check()?;
+            match self.runtime.block_on(async { timeout(TICK, &mut flight).await }) {
+                Ok(ended) => return ended?,
+                Err(_) => progress.tick(),
+            }
+        }
     }
 }

@@ -36,7 +36,7 @@ use crate::{config::Overrides, logging};
 /// The output is whole, and some of its rows are errors.
 const SOME_FAILED: i32 = 3;
 
-/// It returns only with success, or with an error that came before any row was run.
+/// With any exit status but 0 and 1, it ends the process itself.
 pub fn run(config_file: Option<&Path>, overrides: &Overrides, options: Options) -> Result<()> {
     platform::allow_huge_pages(false);
     let target = Target::new(options.output.clone(), options.overwrite)?;
@@ -66,6 +66,7 @@ fn run_job(
     options: Options,
 ) -> Result<i32> {
     let (started, shard) = (Instant::now(), options.shard.unwrap_or(Shard::WHOLE));
+    tracing::info!("checking the input");
     let input = Input::survey(sources, options.reading, model.takes(), target)?;
     input.notes.iter().for_each(|note| tracing::info!("{note}"));
     let (mut job, mut is_local_function) = (model.job(&options.asked, shard), false);
@@ -80,28 +81,31 @@ fn run_job(
         }
     };
 
+    // With one worker, chunks reach the scheduler in order. What is heavy goes to the lanes of the pool.
     let mut runtime = tokio::runtime::Builder::new_multi_thread();
-    let runtime = runtime.worker_threads(platform::usable_cores()).thread_name("batchd-run").enable_all().build()?;
+    let runtime = runtime.worker_threads(1).thread_name("batchd-run").enable_all().build()?;
     let stop = Stop::on_signals(&runtime)?;
     let feed = Feed {
         runtime: &runtime,
         backend: backend.clone(),
         pace: Pace::new(is_local_function, input.has_images),
+        runs_functions: !model.is_built_in(),
         stop: &stop,
     };
     let rows = shard.of(input.rows);
     let ending = finish(&feed, &mut recorder, Progress::new(rows.end - rows.start));
     // A server may never answer what is still in flight.
-    runtime.shutdown_background();
-    Ok(match ending {
-        Ok(summary) => {
+    runtime.shutdown_timeout(Duration::from_millis(200));
+    Ok(match (ending, stop.status()) {
+        (Ok(summary), _) => {
             let time = Duration::from_millis(started.elapsed().as_millis() as u64 / 100 * 100);
             report(target, summary, &format!("It took {}", humantime::format_duration(time)))
         }
-        Err(error) => {
+        (Err(error), Some(status)) => {
             logging::fatal(&error);
-            stop.status().unwrap_or(1)
+            status
         }
+        (Err(error), None) => return Err(error),
     })
 }
 
@@ -115,15 +119,19 @@ fn finish(feed: &Feed, recorder: &mut Recorder, mut progress: Progress) -> Resul
             progress.aside(|| tracing::warn!("a row that was done has changed, so the job goes back to it"));
         }
         if progress.done() > 0 {
-            progress.aside(|| tracing::info!("carrying on after {}", progress.place()));
+            let place = progress.place();
+            progress.aside(|| tracing::info!("carrying on after {place}"));
             progress.forget_rate();
         }
         feed.run(rows, recorder, &mut progress)?;
         recorder.finish(|| feed.stop.check())
     };
-    work().map_err(|error| match recorder.can_resume() {
-        true => anyhow!("{error:#}. Stopped after {}; the same command carries on from there", progress.place()),
-        false => error,
+    work().map_err(|error| match (recorder.can_resume(), feed.stop.status()) {
+        (true, Some(_)) => anyhow!("interrupted after {}; the same command carries on", progress.place()),
+        (true, None) => {
+            anyhow!("{error:#}. {} are kept; put that right, and the same command carries on", progress.place())
+        }
+        (false, _) => error,
     })
 }
 

@@ -45,13 +45,14 @@ impl Progress {
         format!("{} of {} rows", HumanCount(self.done()), HumanCount(self.bar.length().unwrap_or(0)))
     }
 
-    /// Logs without leaving a broken bar behind.
+    /// Logs without leaving a broken bar behind. The bar is locked meanwhile.
     pub fn aside(&self, log: impl FnOnce()) {
         self.bar.suspend(log);
     }
 
     /// Rows from the journal say nothing of the model's rate.
     pub fn forget_rate(&self) {
+        self.bar.tick();
         self.bar.reset_eta();
     }
 
