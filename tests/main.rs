@@ -21,6 +21,7 @@ mod pipelines;
 mod processes;
 mod recovery;
 mod requests;
+mod run;
 mod shutdown;
 mod store;
 mod support;
