@@ -176,12 +176,12 @@ fn the_search_stops_where_the_server_falls_behind() {
 fn bad_input_is_refused() {
     let folder = TempDir::new().unwrap();
     for (name, content, words) in
-        [("a.jsonl", "{\"text\": \"a\"}\n{\"body\": \"b\"}", "line 2"), ("a.txt", "\n", "no text")]
+        [("a.jsonl", "{\"text\": \"a\"}\n{\"body\": \"b\"}", "line 2"), ("a.txt", "\n", "no rows")]
     {
         fs::write(folder.path().join(name), content).unwrap();
         assert_refused(
             on_the_cpu().current_dir(&folder).args(["bench", "--model", TINY, "--input", name]),
-            &[name, words],
+            &["--input", words],
         );
     }
     assert_refused(on_the_cpu().args(["bench", "--batch-sizes", "0"]), &["--batch-sizes"]);

@@ -24,6 +24,7 @@ mod processes;
 mod recovery;
 mod reload;
 mod requests;
+mod run;
 mod shutdown;
 mod status;
 mod store;

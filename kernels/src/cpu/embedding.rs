@@ -14,26 +14,23 @@ use crate::{Weight, weight::matrix_dims};
 const READ_ROWS: usize = 1024;
 
 pub struct Int16Table {
-    rows: QuantizedRows,
+    words: Vec<f32>,
+    units: Vec<f32>,
     width: usize,
 }
 
 impl Int16Table {
     pub fn new(cpu: Cpu, table: &Weight) -> Result<Self> {
         let (count, width) = matrix_dims(table)?;
-        let mut rows = QuantizedRows {
-            words: Vec::with_capacity(count * words_for(width)),
-            units: Vec::with_capacity(count),
-            origins: Vec::new(),
-        };
+        let (mut words, mut units) = (Vec::with_capacity(count * words_for(width)), Vec::with_capacity(count));
         for first in (0..count).step_by(READ_ROWS) {
             let values = table.read_rows(first..count.min(first + READ_ROWS))?.flatten_all()?.to_vec1::<f32>()?;
             let part =
                 with_machine!(cpu, |machine| QuantizedRows::new(machine, &values, width, i16::MAX.into(), false));
-            rows.words.extend(part.words);
-            rows.units.extend(part.units);
+            words.extend(part.words);
+            units.extend(part.units);
         }
-        Ok(Self { rows, width })
+        Ok(Self { words, units, width })
     }
 
     pub fn look_up(&self, ids: &Tensor) -> Result<Tensor> {
@@ -41,10 +38,10 @@ impl Int16Table {
         let run = |ids: Argument| {
             let mut output = Vec::with_capacity(shape.0 * shape.1);
             for &id in ids.values::<u32>()? {
-                let Some(unit) = self.rows.units.get(id as usize) else {
-                    candle_core::bail!("an ID is past the end of a table of {} rows", self.rows.units.len());
+                let Some(unit) = self.units.get(id as usize) else {
+                    candle_core::bail!("an ID is past the end of a table of {} rows", self.units.len());
                 };
-                let row: &[i16] = bytemuck::cast_slice(&self.rows.words[id as usize * words_for(self.width)..]);
+                let row: &[i16] = bytemuck::cast_slice(&self.words[id as usize * words_for(self.width)..]);
                 output.extend(row[..self.width].iter().map(|&value| f32::from(value) * unit));
             }
             Ok(output)

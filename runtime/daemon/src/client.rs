@@ -1,6 +1,9 @@
 //! How a command calls a running daemon.
 
-use std::{path::PathBuf, time::Duration};
+use std::{
+    path::{Path, PathBuf},
+    time::Duration,
+};
 
 use anyhow::{Context, Result, anyhow, bail};
 use reqwest::{
@@ -48,8 +51,11 @@ fn key() -> Result<Option<String>> {
 impl Client {
     pub fn new(Target { server, ca_cert }: &Target) -> Result<Self> {
         let server = server.clone().filter(|server| !server.is_empty()).or_else(|| variable("BATCHD_LISTEN"));
-        let server = server.unwrap_or(Listen::default().0);
-        let url = if server.contains("://") { server } else { format!("http://{server}") };
+        Self::to(&server.unwrap_or(Listen::default().0), ca_cert.as_deref())
+    }
+
+    pub fn to(server: &str, ca_cert: Option<&Path>) -> Result<Self> {
+        let url = if server.contains("://") { server.to_owned() } else { format!("http://{server}") };
         let url =
             Url::parse(&url).ok().filter(|url| matches!(url.scheme(), "http" | "https") && url.password().is_none());
         let url = url.context("--server must be a URL such as http://127.0.0.1:8080, with no password")?;

@@ -77,11 +77,21 @@ enum Command {
     /// Time the models at each batch size, or load a running server
     Bench {
         #[command(flatten)]
-        options: commands::bench::Options,
+        options: Box<commands::bench::Options>,
         #[command(flatten)]
         file: ConfigFile,
         #[command(flatten)]
         overrides: Overrides,
+    },
+    /// Put whole files through a model; after an interruption, the same command carries on
+    #[command(mut_args(commands::run::without_serving))]
+    Run {
+        #[command(flatten)]
+        file: ConfigFile,
+        #[command(flatten)]
+        overrides: Overrides,
+        #[command(flatten)]
+        options: Box<commands::run::Options>,
     },
     /// Print a script that completes these commands in a shell
     Completions { shell: clap_complete::Shell },
@@ -116,6 +126,7 @@ fn run(command: Command) -> anyhow::Result<()> {
         Command::Bench { options, file, overrides } => {
             commands::bench::run(file.config.as_deref(), &overrides, &options)
         }
+        Command::Run { file, overrides, options } => commands::run::run(file.config.as_deref(), &overrides, *options),
         Command::Processor => batchd_processor::cpu::run(),
         Command::Guard => Ok(batchd_core::child::guard()?),
         Command::Gpus => batchd_processor::gpus::print(),

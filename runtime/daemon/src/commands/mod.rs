@@ -1,6 +1,7 @@
 pub mod bench;
 pub mod control;
 pub mod pull;
+pub mod run;
 pub mod serve;
 pub mod status;
 

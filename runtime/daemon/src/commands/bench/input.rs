@@ -1,19 +1,19 @@
 //! The items that a benchmark sends.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
+use batchd_files::{Reading, Takes};
 use batchd_models::SAMPLE_TEXTS;
-use serde::Deserialize;
 use serde_json::Value;
-
-use crate::config::read_text;
 
 #[derive(clap::Args)]
 pub struct Source {
-    /// One text on each line, or in a .jsonl file, objects with a "text" [default: built-in text]
+    /// A file or a folder, as `batchd run` reads it [default: built-in text]
     #[arg(long, value_name = "FILE")]
-    input: Option<PathBuf>,
+    pub input: Option<PathBuf>,
+    #[command(flatten)]
+    reading: Reading,
 }
 
 pub fn built_in_texts() -> Vec<Value> {
@@ -21,28 +21,9 @@ pub fn built_in_texts() -> Vec<Value> {
 }
 
 impl Source {
-    pub fn read(&self) -> Result<Option<Vec<Value>>> {
-        self.input.as_ref().map(|file| read_texts(file).with_context(|| file.display().to_string())).transpose()
+    pub fn read(&self, takes: Takes) -> Result<Option<Vec<Value>>> {
+        let Some(path) = &self.input else { return Ok(None) };
+        let items = batchd_files::sample(path.clone(), self.reading.clone(), takes).context("--input")?;
+        Ok(Some(items.iter().map(|item| serde_json::from_str(item)).collect::<Result<_, _>>()?))
     }
-}
-
-fn read_texts(file: &Path) -> Result<Vec<Value>> {
-    #[derive(Deserialize)]
-    struct Line {
-        text: Value,
-    }
-
-    let content = read_text(file)?;
-    let is_json = |extension: &std::ffi::OsStr| {
-        ["jsonl", "ndjson", "json"].iter().any(|json| extension.eq_ignore_ascii_case(json))
-    };
-    let texts: Vec<Value> = if file.extension().is_some_and(is_json) {
-        let lines = serde_json::Deserializer::from_str(&content).into_iter::<Line>();
-        let texts = lines.map(|line| line.map(|line| line.text)).collect::<Result<_, _>>();
-        texts.context("expected one object with a \"text\" on each line")?
-    } else {
-        content.split(['\n', '\r']).filter(|line| !line.trim().is_empty()).map(Value::from).collect()
-    };
-    ensure!(!texts.is_empty(), "the file has no text");
-    Ok(texts)
 }

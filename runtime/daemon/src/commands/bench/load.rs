@@ -4,9 +4,10 @@ use std::{num::NonZeroU16, time::Duration};
 
 use anyhow::{Result, ensure};
 use batchd_bench::{Client, LoadRow, Pace, Report};
-use serde_json::{Value, json};
+use batchd_files::Takes;
+use serde_json::json;
 
-use super::input::built_in_texts;
+use super::input::{Source, built_in_texts};
 use crate::{
     config::{Config, by_name},
     output::Format,
@@ -49,9 +50,10 @@ fn some_time(text: &str) -> Result<Duration> {
 }
 
 impl Target {
-    pub fn run(&self, server: &str, config: &Config, values: Option<Vec<Value>>) -> Result<Report<LoadRow>> {
+    pub fn run(&self, server: &str, config: &Config, source: &Source) -> Result<Report<LoadRow>> {
         ensure!(config.chosen_models.len() <= 1, "--server loads one model at a time");
-        let (values, size) = (values.unwrap_or_else(built_in_texts), self.items_per_request.get().into());
+        let takes = if server.trim_end_matches('/').ends_with("/infer") { Takes::Anything } else { Takes::Text };
+        let (values, size) = (source.read(takes)?.unwrap_or_else(built_in_texts), self.items_per_request.get().into());
         let body = |first: usize| {
             let input: Vec<_> = (first..first + size).map(|index| &values[index % values.len()]).collect();
             let mut body = json!({"input": input, "encoding_format": self.encoding_format});

@@ -15,8 +15,6 @@ use crate::config::{Config, Overrides};
 #[derive(clap::Args)]
 #[group(skip)]
 pub struct Options {
-    #[command(flatten)]
-    input: input::Source,
     /// Print an array of rows in place of the table
     #[arg(long)]
     json: bool,
@@ -27,14 +25,15 @@ pub struct Options {
     sweep: sweep::Plan,
     #[command(flatten, next_help_heading = "Loading a server")]
     load: load::Target,
+    #[command(flatten, next_help_heading = "Reading the input")]
+    input: input::Source,
 }
 
 pub fn run(file: Option<&Path>, overrides: &Overrides, options: &Options) -> Result<()> {
-    let values = options.input.read()?;
     match &options.load.server {
         // A file's key is its daemon's, and this may be any server.
-        Some(server) => options.show(&options.load.run(server, &Config::layered(None, overrides)?, values)?),
-        None => options.show(&options.sweep.run(&Config::load(file, overrides)?, values.as_deref())?),
+        Some(server) => options.show(&options.load.run(server, &Config::layered(None, overrides)?, &options.input)?),
+        None => options.show(&options.sweep.run(&Config::load(file, overrides)?, &options.input)?),
     }
 }
 

@@ -5,11 +5,12 @@ use std::{collections::BTreeSet, num::NonZeroU16};
 use anyhow::{Context, Result, ensure};
 use batchd_bench::{Report, Subject, Sweep, SweepRow};
 use batchd_core::Item;
+use batchd_files::Takes;
 use batchd_models::{Precision, SAMPLE_TEXTS, Task};
 use serde::Deserialize;
 use serde_json::{Value, value::to_raw_value};
 
-use super::input::built_in_texts;
+use super::input::{Source, built_in_texts};
 use crate::{
     catalog::{Catalog, Kind, Reader},
     config::{Config, ModelConfig, by_name},
@@ -36,9 +37,9 @@ pub struct Plan {
 
 impl Plan {
     /// Each model is loaded by itself, so that the memory is its own.
-    pub fn run(&self, config: &Config, values: Option<&[Value]>) -> Result<Report<SweepRow>> {
+    pub fn run(&self, config: &Config, source: &Source) -> Result<Report<SweepRow>> {
         for (name, model) in config.models.iter().filter(|(_, model)| model.is_function()) {
-            let has_input = values.is_some() || model.example.is_some();
+            let has_input = source.input.is_some() || model.example.is_some();
             ensure!(
                 has_input,
                 "{name} is a function, which is never given invented input: pass --input, or set its `example`"
@@ -57,7 +58,7 @@ impl Plan {
                 model.precision = precision;
                 (alone.models, alone.pipelines) = ([(name.clone(), model.clone())].into(), Default::default());
                 let of_devices =
-                    self.on_each_device(&alone, precision, values).with_context(|| format!("cannot time {name}"))?;
+                    self.on_each_device(&alone, precision, source).with_context(|| format!("cannot time {name}"))?;
                 if index == 0 {
                     advice += &recommendation(name, &model, &of_devices.concat());
                 }
@@ -71,11 +72,11 @@ impl Plan {
         &self,
         config: &Config,
         precision: Option<Precision>,
-        values: Option<&[Value]>,
+        source: &Source,
     ) -> Result<Vec<Vec<SweepRow>>> {
         let catalog =
             Reader { config, runtime: &Runtime::new(None).into(), before: &Catalog::default(), afresh: &[] }.read()?;
-        let (named, items) = (catalog.find(None)?, items(&catalog, values)?);
+        let (named, items) = (catalog.find(None)?, items(&catalog, source)?);
         let sizes: Vec<usize> = self.batch_sizes.iter().map(|size| size.get().into()).collect();
         let ((placement, executors), mut timed, mut sweeps) =
             (devices::place(config, &catalog, Before::default())?, BTreeSet::new(), Vec::new());
@@ -106,16 +107,23 @@ impl Plan {
 }
 
 /// For the catalog's one model.
-fn items(catalog: &Catalog, values: Option<&[Value]>) -> Result<Vec<Item<Input>>> {
+fn items(catalog: &Catalog, source: &Source) -> Result<Vec<Item<Input>>> {
     let (id, prompt, model) = match &catalog.find(None)?.kind {
         Kind::BuiltIn { id, default_prompt, model } => (*id, default_prompt, model),
         _ => {
             let example = || Ok(Vec::from_iter(catalog.functions[0].example.clone()));
-            let values = values.map_or_else(example, |values| values.iter().map(to_raw_value).collect())?;
+            let values = source
+                .read(Takes::Anything)?
+                .map_or_else(example, |values| values.iter().map(to_raw_value).collect())?;
             return Ok(values.into_iter().map(|json| Item { input: Input::Json(json), cost: 1 }).collect());
         }
     };
-    let (intake, texts) = (Intake::new(catalog, id, prompt, &Options::default())?, built_in_texts());
+    let intake = Intake::new(catalog, id, prompt, &Options::default())?;
+    let values = source.read(match model.task() {
+        _ if intake.takes_images() => Takes::Image,
+        Task::Embedding => Takes::Text,
+        _ => Takes::TextOrPair,
+    })?;
     if intake.takes_images() && values.is_none() {
         let item = |image: &batchd_models::Tokens| Item {
             cost: image.ids.len() as u64,
@@ -133,7 +141,7 @@ fn items(catalog: &Catalog, values: Option<&[Value]>) -> Result<Vec<Item<Input>>
         });
         item.with_context(|| format!("input {}", index + 1))
     };
-    values.unwrap_or(&texts).iter().enumerate().map(item).collect()
+    values.unwrap_or_else(built_in_texts).iter().enumerate().map(item).collect()
 }
 
 /// A model has one ceiling, and each device keeps under it by itself. So it is that of the device that needs most.
