@@ -9,6 +9,8 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
+from collections.abc import Callable
 from pathlib import Path
 
 from node import HOSTILE, KEY, Node, running
@@ -17,11 +19,27 @@ from playwright.sync_api import ConsoleMessage, Locator, Page, expect, sync_play
 # A browser withholds some functions from a page that is neither local nor HTTPS, as most daemons' are.
 HOST = "node.test"
 WIDE, NARROW = 1400, 380
+PATIENCE_S = 60
 DRAWN = re.compile(r"L\d")
 
 
 def row(page: Page, table: str, text: str) -> Locator:
     return page.locator(f"#{table} tbody tr", has=page.get_by_text(text, exact=True))
+
+
+def eventually(condition: Callable[[], bool]) -> None:
+    deadline = time.monotonic() + PATIENCE_S
+    while not condition():
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.1)
+
+
+def point_at_each_lanes_first_failure(page: Page) -> str:
+    tips = ""
+    for box in filter(None, map(Locator.bounding_box, page.locator(".lane .failures").all())):
+        page.mouse.move(box["x"] + 4, box["y"] + box["height"] - 3)
+        tips += page.locator("#tip").inner_text()
+    return tips
 
 
 def check_key(page: Page, node: Node) -> None:
@@ -51,8 +69,7 @@ def check_live(page: Page, node: Node) -> None:
 
 def check_processors(page: Page, node: Node) -> None:
     node.fail("verify", "crash", {"exit": 3})
-    expect(page.locator("#processor-table td:nth-child(3)", has_text="no")).to_have_count(0)
-    node.call("/v1/infer", {"model": "verify", "input": [{"sleep": 2}]})
+    eventually(lambda: all("pid" in processor for processor in node.status()["processors"]))
     processors = node.status()["processors"]
     assert sum(processor["restarts"] for processor in processors) > 0
     for processor in processors:
@@ -71,14 +88,11 @@ def check_stream(page: Page, node: Node) -> None:
     # Only cuda:0 has the label that the reranker requires.
     for model, lanes in [("embed", "cuda:"), ("rerank", "cuda:0"), ("verify", "verify")]:
         colour = (row(page, "models", model).locator(".swatch").get_attribute("class") or "").split()[-1]
-        assert page.locator(".lane", has_text=lanes).locator(f".batches.{colour}").count() > 0, model
+        expect(page.locator(".lane", has_text=lanes).locator(f".batches.{colour}")).not_to_have_count(0)
         expect(page.locator(".lane", has_not_text=lanes).locator(f".batches.{colour}")).to_have_count(0)
-    failures = page.locator(".lane .failures").first
-    failures.scroll_into_view_if_needed()
-    box = failures.bounding_box()
-    assert box is not None
-    page.mouse.move(box["x"] + 4, box["y"] + box["height"] - 3)
-    expect(page.locator("#tip .bad")).not_to_be_empty()
+    page.locator("#timeline").scroll_into_view_if_needed()
+    # An update may move the bar from under the pointer.
+    eventually(lambda: "exit status: 3" in point_at_each_lanes_first_failure(page))
 
 
 def check_requests(page: Page, node: Node) -> None:
@@ -160,7 +174,7 @@ def is_fault(line: ConsoleMessage) -> bool:
 
 
 def main(executable: str, screenshots: str) -> None:
-    expect.set_options(timeout=60_000)
+    expect.set_options(timeout=1000 * PATIENCE_S)
     with running(executable) as node, sync_playwright() as playwright:
         flags = [f"--host-resolver-rules=MAP {HOST} 127.0.0.1, MAP * ~NOTFOUND", "--no-proxy-server"]
         page = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=flags).new_page()

@@ -1,4 +1,4 @@
-// Asks the daemon every second, and shows its answer, or why there is none.
+// Asks the daemon every two seconds, and shows its answer, or why there is none.
 
 import { byId, show } from "./dom.js";
 import { age, timeOfDay } from "./format.js";
@@ -7,7 +7,7 @@ import { showProcessors } from "./processors.js";
 import { requestQuery, showRequests } from "./requests.js";
 import { showStream } from "./stream.js";
 
-const [INTERVAL_MS, PATIENCE_MS] = [1000, 4000];
+const [INTERVAL_MS, PATIENCE_MS] = [2000, 4000];
 const main = document.querySelector("main");
 let view;
 let timer;
