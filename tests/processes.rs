@@ -13,7 +13,7 @@ use crate::support::*;
 
 #[test]
 fn the_processor_ends_when_the_daemon_does_however_it_ends() {
-    for signal in [Signal::TERM, Signal::INT, Signal::KILL, Signal::HUP] {
+    for signal in [Signal::TERM, Signal::INT, Signal::KILL, Signal::USR1] {
         let mut daemon = Daemon::tiny(&[]);
         let processor = daemon.processor();
         // Frozen, it cannot notice that its link has closed.

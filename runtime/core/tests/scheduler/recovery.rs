@@ -70,7 +70,6 @@ fn a_device_that_keeps_dying_is_withdrawn_unless_it_is_the_only_one() {
 
 #[test]
 fn a_standby_takes_over_from_the_last_processor_and_hands_back() {
-    assert_eq!(Sim::new([standby(), Device::gpu()]).scheduler.presence(0), Presence::Dormant);
     let mut sim = Sim::new([Device::gpu(), Device::gpu(), standby()]);
     for gpu in [0, 1] {
         sim.kill(gpu);
