@@ -98,7 +98,9 @@ fn run_job(
     runtime.shutdown_timeout(Duration::from_millis(200));
     Ok(match (ending, stop.status()) {
         (Ok(summary), _) => {
-            let time = Duration::from_millis(started.elapsed().as_millis() as u64 / 100 * 100);
+            let time = started.elapsed();
+            let time =
+                Duration::new(time.as_secs(), if time.as_secs() < 10 { time.subsec_millis() * 1_000_000 } else { 0 });
             report(target, summary, &format!("It took {}", humantime::format_duration(time)))
         }
         (Err(error), Some(status)) => {
