@@ -45,9 +45,11 @@ class Subject:
         model = ov.Core().read_model(path)
         if self.takes_images:
             model.reshape([-1, 3, 224, 224])
-        self.queue = ov.AsyncInferQueue(
-            ov.compile_model(model, "CPU", {"PERFORMANCE_HINT": "THROUGHPUT", "NUM_STREAMS": CORES})
-        )
+        settings = {"PERFORMANCE_HINT": "THROUGHPUT", "NUM_STREAMS": CORES}
+        # Held to AVX2, it would still pick bf16, and fail.
+        if os.environ.get("ONEDNN_MAX_CPU_ISA") == "AVX2":
+            settings["INFERENCE_PRECISION_HINT"] = "f32"
+        self.queue = ov.AsyncInferQueue(ov.compile_model(model, "CPU", settings))
 
     def converted(self) -> Any:
         scorer = hf.AutoModelForImageClassification if self.takes_images else hf.AutoModelForSequenceClassification

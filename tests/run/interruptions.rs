@@ -37,11 +37,34 @@ fn a_changed_function_or_setting_is_refused() {
     desk.script.write("go", "");
     desk.configure("env = { MODE = 'secret' }");
     assert!(!desk.run(JOB).expect(1, &["`env` was not set"]).log.contains("secret"));
+    desk.configure("working_dir = '..'");
+    desk.run(JOB).expect(1, &["programs and folders"]);
     desk.configure("");
     desk.script.write("scripted.py", "def run(items): return [1] * len(items)");
     desk.run(JOB).expect(1, &["fingerprint was", "--overwrite"]);
     desk.run(&format!("{JOB} --overwrite")).expect(0, &[]);
     assert_eq!(desk.outputs("out.jsonl"), json!([1, 1, 1, 1, 1, 1]));
+}
+
+#[test]
+fn a_job_with_only_bad_rows_left_is_finished() {
+    let desk = Desk::new();
+    let bad = (0..20).map(|number| json!({"raise": number}));
+    desk.write_items(
+        "a.jsonl",
+        [
+            json!("a"),
+            json!("b"),
+            json!({"evaluate": "exec('while not os.path.exists(\"go\"): time.sleep(0.01)') or 1 / 0"}),
+        ]
+        .into_iter()
+        .chain(bad),
+    );
+    let job = desk.start(JOB);
+    job.await_log("2 of 23 rows, ");
+    job.signal(Signal::KILL);
+    desk.script.write("go", "");
+    desk.run(JOB).expect(3, &["23 rows, 21 failed"]);
 }
 
 /// No file can grow past this many blocks of 512 bytes, and a write that would is an error.

@@ -77,6 +77,11 @@ impl Run {
         jobs.iter().for_each(|&job| runtime.extend(job, terms.deadline, terms.patient));
     }
 
+    /// For a request that starts again, once its jobs have been cancelled.
+    pub fn forget_jobs(&self) {
+        self.0.lock().jobs.clear();
+    }
+
     pub fn terms(&self) -> Terms {
         self.0.lock().terms
     }

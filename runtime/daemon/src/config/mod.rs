@@ -140,6 +140,10 @@ pub struct Config {
     #[arg(skip)]
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub devices: BTreeMap<Device, DeviceConfig>,
+    /// For `batchd run`, where no caller waits behind a batch.
+    #[arg(skip)]
+    #[serde(skip)]
+    pub is_offline: bool,
     #[arg(skip)]
     pub models: BTreeMap<String, ModelConfig>,
     #[arg(skip)]
@@ -179,6 +183,7 @@ impl Default for Config {
             log_level: LogLevel::Info,
             log_interval: Duration::from_mins(1),
             devices: BTreeMap::new(),
+            is_offline: false,
             models: BTreeMap::new(),
             pipelines: BTreeMap::new(),
         }

@@ -34,6 +34,9 @@ const MAX_CPU_TOKENS: u64 = 16_384;
 /// Threads that each take their own inputs through the model are a sixth faster than those that share one's layers.
 const TOKENS_PER_THREAD: u64 = 160;
 
+/// With several turns each, threads seldom wait for the last of them.
+const OFFLINE_GROUPS: u64 = 8;
+
 /// The CPU's processor sees no other variable, so it inherits no secret.
 const INHERITED: [&str; 2] = ["LD_LIBRARY_PATH", "RUST_BACKTRACE"];
 
@@ -118,7 +121,8 @@ impl Launcher {
                     Program::Cpu { threads } => {
                         let image =
                             example.filter(|example| !example.pixels.is_empty()).map(|image| image.ids.len() as u64);
-                        MAX_CPU_TOKENS.min(u64::from(threads.get()) * image.unwrap_or(TOKENS_PER_THREAD))
+                        let groups = u64::from(threads.get()) * if config.is_offline { OFFLINE_GROUPS } else { 1 };
+                        MAX_CPU_TOKENS.min(groups * image.unwrap_or(TOKENS_PER_THREAD))
                     }
                     Program::Cuda { .. } => 0,
                 },

@@ -83,20 +83,20 @@ impl Ledger {
             node = tokio::select! {
                 biased;
                 outcome = plan.start(&self.runtime, live.run.clone()) => return self.conclude(live, about, outcome).await,
-                newer = self.rescuer(&node, &demand, &live.names.model) => newer,
+                newer = self.rescuer(&demand, &live.names.model) => newer,
             };
+            live.run.forget_jobs();
         }
     }
 
-    /// The node to start a request again on, once a reload has replaced its own and that cannot serve it.
-    async fn rescuer(&self, own: &Arc<Node>, demand: &Demand, model: &str) -> Arc<Node> {
+    /// The node to start a request again on, once a reload has replaced a model that it needs and the old one is down.
+    async fn rescuer(&self, demand: &Demand, model: &str) -> Arc<Node> {
         loop {
             tokio::time::sleep(RESCUE_INTERVAL).await;
-            let (newest, models) = (self.node(), demand.0.iter().map(|&(model, _)| model));
-            if !Arc::ptr_eq(&newest, own)
-                && newest.catalog.names.contains_key(model)
-                && self.runtime.first_unhealthy(models).is_some()
-            {
+            let newest = self.node();
+            let replaced =
+                demand.0.iter().map(|&(model, _)| model).filter(|&old| newest.catalog.ids().all(|id| id != old));
+            if newest.catalog.names.contains_key(model) && self.runtime.first_unhealthy(replaced).is_some() {
                 return newest;
             }
         }

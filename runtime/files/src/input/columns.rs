@@ -210,7 +210,9 @@ fn only(columns: &[String], lists: &[&[&str]]) -> Option<usize> {
 }
 
 fn obvious_id(columns: &[String]) -> Option<usize> {
-    let is_first_alone = || places(columns, |name| plain(name).ends_with("_id")) == [0];
+    // A whole header that was split by the wrong delimiter is one cell, which may end so too.
+    let is_one_name = |name: &str| !name.contains([',', ';', '|', '\t']);
+    let is_first_alone = || places(columns, |name| plain(name).ends_with("_id") && is_one_name(name)) == [0];
     let exact = columns.iter().position(|name| name == "id");
     exact.or_else(|| only(columns, IDS)).or_else(|| is_first_alone().then_some(0))
 }

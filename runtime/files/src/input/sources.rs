@@ -154,6 +154,11 @@ impl Sources {
 
 /// In the order of their names, but for hidden ones and the job's own.
 fn files_in(folder: &Path, target: &Target) -> Result<Vec<PathBuf>> {
+    if let Some(path) = target.foreign().find(|path| {
+        path.canonicalize().is_ok_and(|path| folder.canonicalize().is_ok_and(|folder| path.starts_with(folder)))
+    }) {
+        bail!("{} is both an input and the output; if it is an old output, delete it", path.display());
+    }
     let is_input = |entry: &DirEntry| {
         entry.depth() == 0 || !(entry.file_name().as_encoded_bytes().starts_with(b".") || target.owns(entry.path()))
     };

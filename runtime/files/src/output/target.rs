@@ -86,6 +86,11 @@ impl Target {
         self.paths().filter(|path| path.symlink_metadata().is_ok())
     }
 
+    /// The files in its place that no job is known to have written.
+    pub(crate) fn foreign(&self) -> impl Iterator<Item = &PathBuf> {
+        self.existing().filter(|path| stamp_of(path).is_none())
+    }
+
     pub(crate) fn make_folder(&self) -> io::Result<&Path> {
         let folder = folder_of(&self.workplace);
         fs::create_dir_all(folder).map(|()| folder)

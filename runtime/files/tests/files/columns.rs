@@ -26,6 +26,16 @@ fn the_obvious_columns_are_taken() {
 }
 
 #[test]
+fn a_header_that_ends_in_an_id_is_still_split() {
+    for delimiter in [",", ";", "\t", "|"] {
+        let folder = Folder::new(Takes::Anything);
+        folder.write("a.csv", "name,price,User ID\na,1,7\nb,2,8".replace(',', delimiter));
+        assert_eq!(folder.items("a.csv --whole-row")[0], json!({"name": "a", "price": "1", "User ID": "7"}));
+        assert_eq!(folder.items("a.csv --column 1"), json!(["a", "b"]));
+    }
+}
+
+#[test]
 fn otherwise_the_error_lists_them() {
     let folder = Folder::new(Takes::Text);
     folder.write("a.csv", "id,query,passage,output,Output\n1,a,b,c,d").write("b.csv", "text,text\na,b");
@@ -67,9 +77,17 @@ fn a_folder_is_one_input_in_the_order_of_its_names() {
     folder.write("in/.hidden.csv", "text\nno").write("in/README.txt", "no").write("last.txt", "third");
     let expected = json!([{"id": 0, "output": "first"}, {"id": 1, "output": "second"}, {"id": 2, "output": "third"}]);
     assert_eq!(folder.rows("in last.txt"), expected);
-    for _ in 0..2 {
-        assert_eq!(folder.finish("in --output in/out.jsonl --overwrite").unwrap(), 2);
+    assert_eq!(folder.finish("in --output in/out.jsonl --overwrite").unwrap(), 2);
+    // Only where the file system keeps attributes is that known for an output.
+    match folder.finish("in --output in/out.jsonl --overwrite") {
+        Ok(rows) => assert_eq!(rows, 2),
+        Err(error) => assert!(
+            format!("{error:#}").contains("old output")
+                && rustix::fs::setxattr(folder.path("last.txt"), "user.a", b"", rustix::fs::XattrFlags::empty())
+                    .is_err()
+        ),
     }
+    folder.assert_refused("in --output in/a/z.jsonl --overwrite", &["both an input and the output"]);
     folder.assert_refused("in/a/z.jsonl --output in/a/z.jsonl --overwrite", &["both an input and the output"]);
     folder.write("in/d.csv", "id,body\n1,other").assert_refused("in --overwrite", &["d.csv", "no column \"text\""]);
 }

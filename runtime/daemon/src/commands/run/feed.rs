@@ -65,7 +65,14 @@ pub struct Feed<'a> {
 type Flight = JoinHandle<Result<Results>>;
 
 impl Feed<'_> {
-    pub fn run(&self, mut rows: Rows, recorder: &mut Recorder, progress: &mut Progress) -> Result<()> {
+    /// `known_good` is an item that succeeded before the job was interrupted.
+    pub fn run(
+        &self,
+        mut rows: Rows,
+        known_good: Option<&str>,
+        recorder: &mut Recorder,
+        progress: &mut Progress,
+    ) -> Result<()> {
         let (mut flying, mut weight) = (VecDeque::new(), 0);
         let (started, mut done) = (Instant::now(), 0);
         loop {
@@ -76,7 +83,8 @@ impl Feed<'_> {
                 weight += self.pace.weight(&chunk);
                 fresh.push(Arc::new(chunk));
             }
-            let mut scouted = if done == 0 && self.runs_functions { self.scout(&fresh, progress)? } else { None };
+            let mut scouted =
+                if done == 0 && self.runs_functions { self.scout(&fresh, known_good, progress)? } else { None };
             for (place, chunk) in fresh.into_iter().enumerate() {
                 let flight = match scouted.take_if(|(at, _)| *at == place) {
                     Some((_, results)) => self.runtime.spawn(async { Ok(results) }),
@@ -92,8 +100,13 @@ impl Feed<'_> {
     }
 
     /// Until a function has succeeded once, the scheduler takes a few bad rows for an outage. So one success is looked
-    /// for first, in chunks that lie far apart. It gives that chunk's place and results.
-    fn scout(&self, chunks: &[Arc<Chunk>], progress: &mut Progress) -> Result<Option<(usize, Results)>> {
+    /// for first, in chunks that lie far apart, and then in what is done. It gives that chunk's place and results.
+    fn scout(
+        &self,
+        chunks: &[Arc<Chunk>],
+        known_good: Option<&str>,
+        progress: &mut Progress,
+    ) -> Result<Option<(usize, Results)>> {
         let last = chunks.len().saturating_sub(1);
         let places = [0, last, last / 2, last / 4];
         for place in places.into_iter().filter(|_| last >= places.len()) {
@@ -101,6 +114,10 @@ impl Feed<'_> {
             if results.outcomes.iter().any(Result::is_ok) {
                 return Ok(Some((place, results)));
             }
+        }
+        if let Some(item) = known_good.filter(|_| last >= places.len()) {
+            let (backend, item) = (self.backend.clone(), item.to_owned());
+            self.wait(self.runtime.spawn(async move { backend.results(&[&item]).await }), progress)?;
         }
         Ok(None)
     }

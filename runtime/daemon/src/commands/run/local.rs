@@ -32,13 +32,14 @@ const STOP_TIME: Duration = Duration::from_millis(1500);
 
 pub struct Local {
     node: Arc<Node>,
-    /// A digest of the variables that the configuration gives functions, which their fingerprints leave out.
-    pub environment: Option<String>,
+    /// Digests of what the configuration says of functions, and their fingerprints leave out.
+    pub settings: Vec<(String, String)>,
 }
 
 impl Local {
     pub fn start(file: Option<&Path>, overrides: &Overrides, options: &Options) -> Result<(Self, Model)> {
         let mut config = Config::load(file, overrides)?;
+        config.is_offline = true;
         let name =
             model::only(&overrides.chosen_models(), config.models.keys().chain(config.pipelines.keys()))?.clone();
         if let Some(prompt) = &options.prompt {
@@ -47,15 +48,23 @@ impl Local {
                 Some(prompt.clone());
         }
         logging::start(config.log_format, config.log_level);
-        let variables: Vec<_> = config.models.values().flat_map(|model| &model.env).collect();
-        let environment = (!variables.is_empty()).then(|| serde_json::to_vec(&variables)).transpose()?;
-        let environment = environment.map(|variables| blake3::hash(&variables).to_hex()[..16].to_owned());
 
         let node = Arc::new(Node::start(&config, Arc::default())?);
+        let functions = || node.catalog.functions.iter();
+        let variables: Vec<_> = functions().flat_map(|function| &function.env).collect();
+        let programs: Vec<_> = functions().map(|function| (&function.program, &function.folder)).collect();
+        let settings = [
+            ("`env`", serde_json::to_vec(&variables)?),
+            ("the functions' programs and folders", serde_json::to_vec(&programs)?),
+        ];
+        let settings = settings.into_iter().filter(|(_, json)| json != b"[]");
+        let settings = settings
+            .map(|(what, json)| (format!("the digest of {what}"), blake3::hash(&json).to_hex()[..16].to_owned()))
+            .collect();
         let prompt_name = options.asked.prompt_name.as_deref();
         let all: Vec<_> =
             node.catalog.names.values().map(|named| describe(&node.catalog, named, prompt_name)).collect();
-        Ok((Self { node, environment }, Model::among(&all, &name)?))
+        Ok((Self { node, settings }, Model::among(&all, &name)?))
     }
 
     pub async fn infer(&self, body: String, patience: &Patience) -> Result<Results, Failure> {

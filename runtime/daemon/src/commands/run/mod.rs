@@ -70,8 +70,8 @@ fn run_job(
     let input = Input::survey(sources, options.reading, model.takes(), target)?;
     input.notes.iter().for_each(|note| tracing::info!("{note}"));
     let (mut job, mut is_local_function) = (model.job(&options.asked, shard), false);
-    if let Place::Local(Local { environment, .. }) = &backend.place {
-        job.settings.extend(environment.clone().map(|digest| ("the digest of `env`".into(), digest)));
+    if let Place::Local(Local { settings, .. }) = &backend.place {
+        job.settings.extend(settings.clone());
         is_local_function = !model.is_built_in();
     }
     let mut recorder = match Recorder::open(target, &input, job)? {
@@ -113,7 +113,16 @@ fn run_job(
 
 fn finish(feed: &Feed, recorder: &mut Recorder, mut progress: Progress) -> Result<Summary> {
     let mut work = || {
+        let mut known_good = None;
         let (rows, has_changed) = recorder.resume(|chunk, outcomes| {
+            if known_good.is_none() {
+                known_good = chunk
+                    .0
+                    .iter()
+                    .zip(outcomes)
+                    .find(|(_, outcome)| outcome.is_ok())
+                    .and_then(|(row, _)| row.item.clone().ok());
+            }
             progress.advance(chunk, outcomes);
             feed.stop.check()
         })?;
@@ -125,7 +134,7 @@ fn finish(feed: &Feed, recorder: &mut Recorder, mut progress: Progress) -> Resul
             progress.aside(|| tracing::info!("carrying on after {place}"));
             progress.forget_rate();
         }
-        feed.run(rows, recorder, &mut progress)?;
+        feed.run(rows, known_good.as_deref(), recorder, &mut progress)?;
         recorder.finish(|| feed.stop.check())
     };
     work().map_err(|error| match (recorder.can_resume(), feed.stop.status()) {
