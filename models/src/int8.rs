@@ -6,12 +6,14 @@ use batchd_kernels::Backend;
 use crate::{Network, NetworkSpec, check::errors};
 
 /// The promise is a cosine of 0.999, which is an error of 0.045. The rest is room for texts that were not sampled.
-const LARGEST_ERROR: f32 = 0.036;
+const LARGEST_ERROR: f32 = 0.04;
+/// Among a thousand texts, the worst errs over twice as much as the median sample.
+const LARGEST_MEDIAN: f32 = 0.0175;
 /// The layers are given back to 16 bits in this many steps.
 const STEPS: usize = 24;
 
 /// A model that needs more than one layer in this many at 16 bits is too sensitive for the samples to vouch for it.
-const MOST_KEPT: usize = 3;
+const MOST_KEPT: usize = 2;
 
 /// How many of a network's linear layers are at 8 bits, and how many it has.
 pub struct Narrowed {
@@ -49,7 +51,10 @@ pub fn narrow(network: &mut Network, spec: &NetworkSpec) -> Result<Narrowed> {
             .for_each(|(layer, linear)| linear.use_int8(layers.contains(&layer)));
         anyhow::Ok(errors(spec, network.embed(samples)?.iter(), &expected))
     };
-    let passes = |errors: Vec<f32>| errors.iter().all(|&error| error <= LARGEST_ERROR);
+    let passes = |errors: Vec<f32>| {
+        errors.iter().all(|&error| error <= LARGEST_ERROR)
+            && 2 * errors.iter().filter(|&&error| error > LARGEST_MEDIAN).count() <= errors.len()
+    };
     let mut layers: Vec<_> = (0..count).collect();
     if !passes(errors_with(&layers)?) {
         // The fourth power lets the worst samples decide. Each layer's error is weighed against the time that it saves.

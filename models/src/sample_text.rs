@@ -68,3 +68,14 @@ pub(crate) const SHORT_TEXTS: [&str; 48] = [
     "blue",
     "J.",
 ];
+
+/// Each is a text by itself.
+pub(crate) const WORDS: &str =
+    "seen fixed ergo tu x whom maybe oops tested gone ach via k there said rated non wow et held so q rather eh";
+
+/// An English model spells these out letter by letter, and in a long text of that the errors add up.
+pub(crate) const FOREIGN_TEXTS: [&str; 3] = [
+    "وصل القطار إلى المدينة في الصباح الباكر، وكان الركاب ينتظرون منذ ساعتين تحت المطر قرب السوق القديم. ",
+    "Το πλοίο έφυγε από το λιμάνι νωρίς το πρωί, και οι επιβάτες περίμεναν δύο ώρες μέσα στη βροχή. ",
+    "Tren sabah erkenden şehre vardı ve yolcular eski çarşının yanında iki saattir yağmur altında bekliyordu. ",
+];

@@ -9,7 +9,7 @@ use tokenizers::EncodeOptions;
 
 use crate::{
     Repository, SAMPLE_TEXTS,
-    sample_text::SHORT_TEXTS,
+    sample_text::{FOREIGN_TEXTS, SHORT_TEXTS, WORDS},
     shortcut::Shortcut,
     tokenizer::{Definition, longest_word},
 };
@@ -156,7 +156,9 @@ impl TextEncoder {
 
     /// With pairs, some texts answer their queries and most do not.
     pub(crate) fn varied_samples(&self, as_pairs: bool) -> Result<Vec<Tokens>> {
-        let texts = SAMPLE_TEXTS.iter().chain(&SHORT_TEXTS);
+        let long = FOREIGN_TEXTS.map(|text| text.repeat(3));
+        let texts =
+            SAMPLE_TEXTS.into_iter().chain(SHORT_TEXTS).chain(WORDS.split(' ')).chain(long.iter().map(String::as_str));
         let second = |index: usize| Some(SHORT_TEXTS[index / 2]).filter(|_| as_pairs);
         texts.enumerate().map(|(index, text)| self.encode(text, second(index))).collect()
     }
