@@ -1,6 +1,6 @@
 """Times batchd over HTTP beside the OpenVINO engine with no server, in turns, and prints a table in Markdown.
 
-usage: python ci/beside_openvino.py PATH_TO_BATCHD MODEL... --texts TEXTS.jsonl... --images IMAGE.jpg... [FLAG_OF_SERVE...]
+usage: python ci/beside_openvino.py PATH_TO_BATCHD MODEL... --texts TEXTS.jsonl... --images IMAGE.jpg... [FLAG...]
 needs: pip install -r ci/requirements-reference.txt
 """
 

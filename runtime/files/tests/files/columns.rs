@@ -31,7 +31,8 @@ fn a_header_that_ends_in_an_id_is_still_split() {
         let folder = Folder::new(Takes::Anything);
         folder.write("a.csv", "name,price,User ID\na,1,7\nb,2,8".replace(',', delimiter));
         assert_eq!(folder.items("a.csv --whole-row")[0], json!({"name": "a", "price": "1", "User ID": "7"}));
-        assert_eq!(folder.items("a.csv --column 1"), json!(["a", "b"]));
+        folder.assert_refused("a.csv --column 1 --overwrite", &["--header-line"]);
+        assert_eq!(folder.items("a.csv --column 1 --header-line 1"), json!(["a", "b"]));
     }
 }
 
