@@ -16,7 +16,7 @@ use batchd_processor::{Assignment, Loaded, LoadedPath, MAX_GPU_TOKENS};
 use serde_json::{Value, json};
 
 const BATCHD: &str = env!("CARGO_BIN_EXE_batchd");
-/// The seconds that each batch takes, and each token. The second is a line through BERT-base's times on an H100.
+/// The seconds that each batch takes, and each token. The second is an estimate of BERT-base on an H100.
 const DEVICES: [(&str, [f64; 2]); 2] = [("takes no time", [0.0, 0.0]), ("follows an H100", [0.55e-3, 1.0 / 3.0e6])];
 
 fn main() {

@@ -32,7 +32,7 @@ pub fn ms(milliseconds: f64) -> Duration {
     Duration::from_secs_f64(milliseconds / 1e3)
 }
 
-/// A line through the times of BERT-base on an H100.
+/// An estimate of BERT-base on an H100.
 pub fn h100_bert_base_ms(tokens: u64) -> f64 {
     0.55 + tokens as f64 / 3000.0
 }
