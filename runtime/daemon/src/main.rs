@@ -78,7 +78,7 @@ enum Command {
     Bench {
         #[command(flatten)]
         options: Box<commands::bench::Options>,
-        #[command(flatten)]
+        #[command(flatten, next_help_heading = "Configuration")]
         file: ConfigFile,
         #[command(flatten)]
         overrides: Overrides,
