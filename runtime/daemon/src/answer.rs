@@ -11,7 +11,6 @@ use utoipa::ToSchema;
 use crate::{
     catalog::Kind,
     config::Device,
-    node::Node,
     output::Written,
     prepare::About,
     value::{Outcome, Output},
@@ -137,9 +136,9 @@ fn has_tokens(about: &About) -> bool {
 }
 
 impl<'a> Receipt<'a> {
-    pub fn new(node: &Node, about: &'a About, served: &Served<Output>) -> Self {
+    pub fn new(about: &'a About, served: &Served<Output>) -> Self {
         let milliseconds = |time: Duration| time.as_micros() as f64 / 1e3;
-        let mut devices: Vec<_> = served.processors.iter().map(|&id| node.device_of(id)).collect();
+        let mut devices: Vec<_> = served.processors.iter().map(|&id| about.node.device_of(id)).collect();
         devices.sort_unstable();
         devices.dedup();
         Self {
@@ -170,7 +169,7 @@ impl Names {
 }
 
 impl Ending {
-    pub fn new(node: &Node, about: &About, outcome: &Outcome) -> Self {
+    pub fn new(about: &About, outcome: &Outcome) -> Self {
         let served = match outcome {
             Ok(served) => served,
             Err(error) => return Names::of(about).failed(error),
@@ -180,7 +179,7 @@ impl Ending {
             output: outputs().map(|output| Some(about.format.write(output.ok()?, about.shape.as_ref()))).collect(),
             errors: about.partial.then(|| outputs().filter_map(|output| Some(output.err()?.into())).collect()),
             tokens: has_tokens(about).then(|| about.tally.tokens()),
-            receipt: Receipt::new(node, about, served),
+            receipt: Receipt::new(about, served),
         };
         Self { code: None, answer: Names::of(about).answer(State::Succeeded, None, Some(success)) }
     }

@@ -44,7 +44,7 @@ pub struct Config {
     /// [default: sentence-transformers/all-MiniLM-L6-v2]
     #[arg(long = "model", env = "BATCHD_MODEL", value_name = "ID_OR_DIR", value_delimiter = ',')]
     #[serde(skip)]
-    pub chosen_models: Vec<String>,
+    chosen_models: Vec<String>,
     /// [default: 127.0.0.1:8080]
     #[arg(long, env = "BATCHD_LISTEN", value_name = "HOST:PORT", value_parser = by_name::<Listen>)]
     pub listen: Listen,
@@ -191,20 +191,14 @@ impl Default for Config {
 }
 
 impl Config {
-    /// The file, under the variables, under the flags. The chosen models are only names, as a client needs them.
-    pub fn layered(file: Option<&Path>, overrides: &Overrides) -> Result<Self> {
+    /// The file, under the variables, under the flags. It always has a model, and every built-in one has its precision.
+    pub fn load(file: Option<&Path>, overrides: &Overrides) -> Result<Self> {
         let read = |file: &Path| Self::read(file).with_context(|| file.display().to_string());
         let mut config = file.map(read).transpose()?.unwrap_or_default();
         if overrides.sets("api_key") || overrides.sets("api_key_file") {
             (config.api_key, config.api_key_file) = (None, None);
         }
         overrides.apply(&mut config)?;
-        Ok(config)
-    }
-
-    /// It always has a model, and every built-in one has its precision.
-    pub fn load(file: Option<&Path>, overrides: &Overrides) -> Result<Self> {
-        let mut config = Self::layered(file, overrides)?;
 
         if config.chosen_models.is_empty() && config.models.is_empty() {
             config.chosen_models.push(DEFAULT_MODEL.into());

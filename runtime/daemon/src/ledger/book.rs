@@ -170,9 +170,8 @@ impl Ledger {
     }
 
     pub(super) async fn conclude(&self, live: Arc<Live>, about: About, outcome: Outcome) {
-        let node = about.node.clone();
         let mut work = outcome.as_ref().map(Work::of).map_err(Error::clone);
-        let mut ending = by_size(effort(outcome.as_ref()), move || Ending::new(&node, &about, &outcome)).await;
+        let mut ending = by_size(effort(outcome.as_ref()), move || Ending::new(&about, &outcome)).await;
         if ending.answer.len() > MOST_ROW_BYTES {
             let error = too_large_to_store("answer");
             (ending, work) = (live.names.failed(&error), Err(error));

@@ -27,10 +27,10 @@ pub async fn infer(Ready { node, ledger }: Ready, request: Request) -> Result<Re
     // With no ID or group of the caller's, nobody else can ask for it, so the ledger need not know it.
     let (Ending { code, answer }, reservation) = if admitted.digest.is_none() && admitted.about.group.is_none() {
         let Admitted { about, plan, terms, reservation, .. } = admitted;
-        let (call, writer) = (OpenCall::new(&node, &about), node.clone());
+        let call = OpenCall::new(&node, &about);
         let outcome = plan.outcome(&node.runtime, terms).await;
         let work = outcome.as_ref().map(Work::of).map_err(Error::clone);
-        let ending = by_size(effort(outcome.as_ref()), move || Ending::new(&writer, &about, &outcome)).await;
+        let ending = by_size(effort(outcome.as_ref()), move || Ending::new(&about, &outcome)).await;
         call.close(work.as_ref());
         (ending, reservation)
     } else {

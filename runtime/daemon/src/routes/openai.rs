@@ -93,7 +93,7 @@ fn read(node: &Arc<Node>, body: &[u8], received: Instant) -> Result<(Admitted, W
     Ok((ask.admit(node, received)?, Box::new(write)))
 }
 
-fn write(done @ Done { node, about, served }: &Done) -> Result<Vec<u8>, Error> {
+fn write(done @ Done { about, served }: &Done) -> Result<Vec<u8>, Error> {
     let embedding =
         |(index, vector)| Embedding { object: "embedding", index, embedding: about.format.write_vector(vector) };
     Ok(to_json(&Embeddings {
@@ -101,7 +101,7 @@ fn write(done @ Done { node, about, served }: &Done) -> Result<Vec<u8>, Error> {
         data: done.vectors()?.into_iter().enumerate().map(embedding).collect(),
         model: &about.model.name,
         usage: Usage { prompt_tokens: about.tally.tokens(), total_tokens: about.tally.tokens() },
-        receipt: Receipt::new(node, about, served),
+        receipt: Receipt::new(about, served),
     }))
 }
 

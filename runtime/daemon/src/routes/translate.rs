@@ -22,7 +22,6 @@ pub type Writer = Box<dyn FnOnce(&Done) -> Result<Vec<u8>, Error> + Send>;
 
 /// A request that is not partial, and has succeeded.
 pub struct Done {
-    pub node: Arc<Node>,
     pub about: About,
     pub served: Served<Output>,
 }
@@ -38,7 +37,7 @@ pub async fn translate(
     let answer = async {
         let served = plan.outcome(&node.runtime, terms).await?;
         let work = Work::of(&served);
-        Ok((respond(Done { node: node.clone(), about, served }, write, reservation).await?, work))
+        Ok((respond(Done { about, served }, write, reservation).await?, work))
     };
     let answer: Result<_, Error> = answer.await;
     call.close(answer.as_ref().map(|(_, work)| work));

@@ -9,7 +9,7 @@ use serde_json::json;
 
 use super::input::{Source, built_in_texts};
 use crate::{
-    config::{Config, by_name},
+    config::{Overrides, by_name},
     output::Format,
 };
 
@@ -50,18 +50,20 @@ fn some_time(text: &str) -> Result<Duration> {
 }
 
 impl Target {
-    pub fn run(&self, server: &str, config: &Config, source: &Source) -> Result<Report<LoadRow>> {
-        ensure!(config.chosen_models.len() <= 1, "--server loads one model at a time");
+    pub fn run(&self, server: &str, overrides: &Overrides, source: &Source) -> Result<Report<LoadRow>> {
+        // A file's key is its daemon's, and this may be any server.
+        let (names, key) = (overrides.chosen_models(), overrides.alone()?.key()?);
+        ensure!(names.len() <= 1, "--server loads one model at a time");
         let takes = if server.trim_end_matches('/').ends_with("/infer") { Takes::Anything } else { Takes::Text };
         let (values, size) = (source.read(takes)?.unwrap_or_else(built_in_texts), self.items_per_request.get().into());
         let body = |first: usize| {
             let input: Vec<_> = (first..first + size).map(|index| &values[index % values.len()]).collect();
             let mut body = json!({"input": input, "encoding_format": self.encoding_format});
-            config.chosen_models.iter().for_each(|name| body["model"] = name.as_str().into());
+            names.iter().for_each(|name| body["model"] = name.as_str().into());
             body.to_string().into_bytes()
         };
         let bodies = (0..values.len()).step_by(size).map(body).collect();
-        let client = Client::connect(server, config.key()?, bodies, size, self.duration)?;
+        let client = Client::connect(server, key, bodies, size, self.duration)?;
 
         let callers = self.concurrency.iter().map(|callers| Pace::Concurrency(callers.get().into()));
         let mut paces: Vec<_> = callers.chain(self.rates.iter().copied().map(Pace::Rate)).collect();
@@ -72,7 +74,7 @@ impl Target {
             Some(p99) => client.search(p99)?,
             None => paces.into_iter().map(|pace| client.run(pace)).collect(),
         };
-        let name = config.chosen_models.first().map_or("The server's model", String::as_str);
+        let name = names.first().map_or("The server's model", |name| name);
         Ok(Report::of_load(format!("{name}, {size} to a request"), rows, self.p99))
     }
 }

@@ -31,8 +31,7 @@ pub struct Options {
 
 pub fn run(file: Option<&Path>, overrides: &Overrides, options: &Options) -> Result<()> {
     match &options.load.server {
-        // A file's key is its daemon's, and this may be any server.
-        Some(server) => options.show(&options.load.run(server, &Config::layered(None, overrides)?, &options.input)?),
+        Some(server) => options.show(&options.load.run(server, overrides, &options.input)?),
         None => options.show(&options.sweep.run(&Config::load(file, overrides)?, &options.input)?),
     }
 }
