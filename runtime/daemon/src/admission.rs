@@ -71,7 +71,6 @@ impl Demand {
         Ok(())
     }
 
-    /// For a caller who has joined a submitted request, which would itself wait for ever.
     pub async fn until_it_lacks_a_processor(&self, node: &Node) -> Error {
         loop {
             tokio::time::sleep(LOOK_INTERVAL).await;

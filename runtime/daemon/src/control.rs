@@ -30,7 +30,7 @@ const FIXED_AT_START: [&str; 10] = [
 ];
 
 pub struct Control {
-    pub ledger: Arc<Ledger>,
+    pub ledger: Arc<dyn Ledger>,
     server: Arc<Server>,
     file: Option<PathBuf>,
     overrides: Overrides,
@@ -58,7 +58,7 @@ pub struct Suspension {
 }
 
 impl Control {
-    pub fn new(ledger: Arc<Ledger>, server: Arc<Server>, file: Option<PathBuf>, overrides: Overrides) -> Arc<Self> {
+    pub fn new(ledger: Arc<dyn Ledger>, server: Arc<Server>, file: Option<PathBuf>, overrides: Overrides) -> Arc<Self> {
         Arc::new(Self { ledger, server, file, overrides, suspended: Arc::default() })
     }
 

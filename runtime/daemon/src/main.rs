@@ -7,6 +7,7 @@ mod catalog;
 mod client;
 mod commands;
 mod config;
+mod content;
 mod control;
 mod devices;
 mod history;

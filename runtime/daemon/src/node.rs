@@ -119,7 +119,7 @@ impl Node {
     }
 
     /// Samples the node for its history, and logs each active model's work. It never returns.
-    pub async fn keep_house(ledger: &Ledger) {
+    pub async fn keep_house(ledger: &dyn Ledger) {
         let (mut logged_at, mut logged) = (Instant::now(), BTreeMap::<String, (u64, u64)>::new());
         loop {
             let node = ledger.node();

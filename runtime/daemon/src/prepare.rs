@@ -16,6 +16,7 @@ use crate::{
     admission::Demand,
     budget::Reservation,
     catalog::{Kind, NamedModel},
+    content::{content_of, note},
     history::Subject,
     intake::{Intake, Options, Tally},
     items::{Given, Inputs, List, read_values},
@@ -28,8 +29,6 @@ use crate::{
 const MAX_NAME_BYTES: usize = 256;
 /// What a request takes beside its inputs and outputs, in memory or in the store.
 pub const REQUEST_BYTES: u64 = 1024;
-/// Parsing takes up to 32 times a value's size.
-const MOST_PARSED_BYTES: usize = 1 << 20;
 
 #[derive(Default, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields, expecting = "an object with `input`")]
@@ -117,12 +116,14 @@ pub struct Admitted {
     pub reservation: Arc<Reservation>,
 }
 
+/// They rise with time, so the store's index grows at one end.
+pub fn new_id() -> Arc<str> {
+    (&*uuid::Uuid::now_v7().hyphenated().encode_lower(&mut [0; 36])).into()
+}
+
 impl<'a> Ask<'a> {
-    pub fn check(self, node: &'a Arc<Node>, began: Instant) -> Result<Checked<'a>, Error> {
-        let Self { model, input, id, group, timeout_ms, partial, outputs, encoding_format, .. } = self;
-        let Self { truncate, truncation_direction, prompt_name, dimensions, normalize, raw_scores, top_k, .. } = self;
-        let Self { most_second_tokens, allows_single, .. } = self;
-        for (field, name) in [("id", &id), ("group", &group)] {
+    pub fn check_names(&self) -> Result<(), Error> {
+        for (field, name) in [("id", &self.id), ("group", &self.group)] {
             if name.as_ref().is_some_and(|name| name.is_empty() || name.len() > MAX_NAME_BYTES) {
                 return Err(Error::new(
                     Code::InvalidRequest,
@@ -130,6 +131,19 @@ impl<'a> Ask<'a> {
                 ));
             }
         }
+        Ok(())
+    }
+
+    pub fn timeout(&self, node: &Node) -> Option<Duration> {
+        self.timeout_ms.map(Duration::from_millis).or(node.config.request_timeout)
+    }
+
+    pub fn check(self, node: &'a Arc<Node>, began: Instant) -> Result<Checked<'a>, Error> {
+        self.check_names()?;
+        let timeout = self.timeout(node);
+        let Self { model, input, id, group, partial, outputs, encoding_format, .. } = self;
+        let Self { truncate, truncation_direction, prompt_name, dimensions, normalize, raw_scores, top_k, .. } = self;
+        let Self { most_second_tokens, allows_single, .. } = self;
         let (named, options) = (
             node.catalog.find(model.as_deref())?,
             Options {
@@ -146,8 +160,7 @@ impl<'a> Ask<'a> {
         );
         let (partial, format, has_callers_id) =
             (partial == Some(true), encoding_format.unwrap_or_default(), id.is_some());
-        // These rise with time, so the store's index grows at one end.
-        let id = id.unwrap_or_else(|| (&*uuid::Uuid::now_v7().hyphenated().encode_lower(&mut [0; 36])).into());
+        let id = id.unwrap_or_else(new_id);
         let mut about = About {
             node: node.clone(),
             id,
@@ -198,7 +211,6 @@ impl<'a> Ask<'a> {
                 (values.len(), output_bytes, demand, Work::Values(function.id, values))
             }
         };
-        let timeout = timeout_ms.map(Duration::from_millis).or(node.config.request_timeout);
         Ok(Checked {
             about,
             has_callers_id,
@@ -214,23 +226,16 @@ impl<'a> Ask<'a> {
 
     /// For a caller who waits. A refusal comes before any tokenising.
     pub fn admit(self, node: &'a Arc<Node>, received: Instant) -> Result<Admitted, Error> {
+        let is_for_a_fleet = self.id.is_some() && node.config.fleet.is_joined();
+        let in_fleet = is_for_a_fleet.then(|| {
+            Ok(self
+                .digest_in_fleet(&node.catalog.find(self.model.as_deref())?.name, &read_values(self.input.as_json()?)?))
+        });
         let checked = self.check(node, received)?;
+        let digest = in_fleet.transpose()?.or_else(|| checked.has_callers_id.then(|| checked.digest()));
         let subject = Subject::of(&checked.about);
-        checked.admit(node).inspect_err(|error| subject.record_refusal(node, error))
+        checked.admit(node, digest).inspect_err(|error| subject.record_refusal(node, error))
     }
-}
-
-/// What two ways of writing a value have in common: callers differ in spacing, escapes and the order of keys. Parsing
-/// would round long numbers, so those also count as written, as does a value that is too large to parse.
-fn content_of(value: &RawValue) -> Result<(serde_json::Value, Vec<&str>), &str> {
-    let text = Some(value.get()).filter(|text| text.len() <= MOST_PARSED_BYTES).ok_or(value.get())?;
-    let numbers = text.split(|c: char| !c.is_ascii_digit() && c != '.');
-    let long_numbers = numbers.filter(|number| number.len() > f64::DIGITS as usize).collect();
-    serde_json::from_str(text).map(|parsed| (parsed, long_numbers)).map_err(|_| text)
-}
-
-fn note(hasher: &mut blake3::Hasher, content: impl serde::Serialize) {
-    serde_json::to_writer(hasher, &content).expect("strings and numbers serialise, and hashing cannot fail");
 }
 
 impl Checked<'_> {
@@ -238,12 +243,11 @@ impl Checked<'_> {
         self.about.began.checked_add(self.timeout?)
     }
 
-    fn admit(self, node: &Node) -> Result<Admitted, Error> {
+    fn admit(self, node: &Node, digest: Option<[u8; 32]>) -> Result<Admitted, Error> {
         let (terms, demand) = (Terms { deadline: self.deadline(), patient: false }, self.demand.clone());
         let bytes = REQUEST_BYTES + self.input_bytes + self.output_bytes;
         let reservation = node.pending.reserve(self.about.model.id(), bytes)?.into();
         demand.admit(node, terms, 0)?;
-        let digest = self.has_callers_id.then(|| self.digest());
         let (about, plan) = self.prepare(node, terms.deadline)?;
         Ok(Admitted { about, plan, terms, demand, digest, reservation })
     }

@@ -16,7 +16,7 @@ use crate::{
     config::{Config, Overrides},
     control::Control,
     history::History,
-    ledger::Ledger,
+    ledger::{DiskLedger, Ledger},
     logging,
     node::Node,
     pool, routes,
@@ -55,9 +55,9 @@ async fn serve(config: Config, file: Option<PathBuf>, overrides: Overrides) -> R
     let start = move || {
         let store = Store::open(config.state_dir.as_deref(), address, config.listen.0.ends_with(":0"))?;
         let node = Arc::new(Node::start(&config, history)?);
-        Ledger::start(store, node, &config)
+        DiskLedger::start(store, node, &config)
     };
-    let ledger = tokio::select! {
+    let ledger: Arc<dyn Ledger> = tokio::select! {
         ledger = tokio::task::spawn_blocking(start) => ledger??,
         () = signals.next() => return Ok(()),
     };
@@ -77,7 +77,7 @@ async fn serve(config: Config, file: Option<PathBuf>, overrides: Overrides) -> R
         }
     };
     tokio::select! {
-        () = Node::keep_house(&ledger) => {}
+        () = Node::keep_house(&*ledger) => {}
         () = reload_on_hangup => {}
         () = signals.next() => {}
     }
@@ -85,13 +85,13 @@ async fn serve(config: Config, file: Option<PathBuf>, overrides: Overrides) -> R
     tracing::info!(?grace, "stopping once the work in flight is done; a second signal ends it at once");
     systemd::notify(&[NotifyState::Stopping]);
     tokio::select! {
-        () = shut_down(&server, &ledger, grace) => {}
+        () = shut_down(&server, &*ledger, grace) => {}
         () = signals.next() => {}
     }
     Ok(())
 }
 
-async fn shut_down(server: &Server, ledger: &Ledger, grace: Duration) {
+async fn shut_down(server: &Server, ledger: &dyn Ledger, grace: Duration) {
     let node = ledger.node();
     ledger.close();
     server.close();
@@ -103,7 +103,7 @@ async fn shut_down(server: &Server, ledger: &Ledger, grace: Duration) {
     if timeout(grace, finish).await.is_err() {
         tracing::warn!("shutdown_grace has passed: callers get 503, and submitted requests will run after a restart");
     }
-    ledger.put_back(true);
+    ledger.put_all_back();
     // None of these may hold up the exit: the disk, a processor or a client may each be stuck.
     let _ = tokio::task::spawn_blocking(move || node.runtime.stop(STEP_TIME)).await;
     let _ = timeout(STEP_TIME, server.all_closed()).await;

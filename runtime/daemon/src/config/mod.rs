@@ -2,6 +2,7 @@
 
 mod access;
 mod devices;
+mod fleet;
 mod model;
 mod overrides;
 mod pipeline;
@@ -27,6 +28,7 @@ use self::{
 };
 pub use self::{
     devices::{Device, Use, Wants},
+    fleet::FleetConfig,
     model::{ModelConfig, Origin, Program},
     overrides::{Overrides, naming_the_variable},
     pipeline::{Feed, INPUT, PipelineConfig},
@@ -137,6 +139,9 @@ pub struct Config {
     #[arg(long, env = "BATCHD_LOG_INTERVAL", value_name = "TIME", value_parser = humantime::parse_duration)]
     #[serde(with = "humantime_serde")]
     pub log_interval: Duration,
+    #[command(flatten)]
+    #[serde(skip_serializing_if = "FleetConfig::is_alone")]
+    pub fleet: FleetConfig,
     #[arg(skip)]
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub devices: BTreeMap<Device, DeviceConfig>,
@@ -182,6 +187,7 @@ impl Default for Config {
             log_format: LogFormat::Text,
             log_level: LogLevel::Info,
             log_interval: Duration::from_mins(1),
+            fleet: FleetConfig::default(),
             devices: BTreeMap::new(),
             is_offline: false,
             models: BTreeMap::new(),
@@ -191,7 +197,7 @@ impl Default for Config {
 }
 
 impl Config {
-    /// The file, under the variables, under the flags. It always has a model, and every built-in one has its precision.
+    /// The file, under the variables, under the flags. Only a gateway has no model. Each built-in one has its precision.
     pub fn load(file: Option<&Path>, overrides: &Overrides) -> Result<Self> {
         let read = |file: &Path| Self::read(file).with_context(|| file.display().to_string());
         let mut config = file.map(read).transpose()?.unwrap_or_default();
@@ -199,8 +205,12 @@ impl Config {
             (config.api_key, config.api_key_file) = (None, None);
         }
         overrides.apply(&mut config)?;
+        config.fleet.check()?;
 
-        if config.chosen_models.is_empty() && config.models.is_empty() {
+        if config.fleet.gateway {
+            // So one file and one environment can serve a fleet's gateways and its other nodes.
+            (config.chosen_models, config.models, config.pipelines) = Default::default();
+        } else if config.chosen_models.is_empty() && config.models.is_empty() {
             config.chosen_models.push(DEFAULT_MODEL.into());
         }
         if !config.chosen_models.is_empty() {
@@ -256,6 +266,7 @@ impl Config {
         {
             *path = std::path::absolute(model::path_from(base, &path))?;
         }
+        config.fleet.resolve(base)?;
         for (name, model) in &mut config.models {
             model.resolve(base).with_context(|| format!("[models.{name}]"))?;
         }

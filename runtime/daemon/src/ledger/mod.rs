@@ -1,175 +1,160 @@
-//! The ledger: requests by ID, from their acceptance until they are taken, deleted or expired.
-//!
-//! One thread, the [`Clerk`], owns the store. It carries out all the orders that have arrived in one transaction, and
-//! answers them only after its commit. Requests that are running are also in the [`Book`], in memory, where a waiting
-//! caller can enter one without the clerk.
+//! The ledger: requests by ID, from their acceptance until they are taken, deleted or expired. It is on disk for one
+//! node, and in JetStream for a fleet.
 
-mod book;
-mod call;
-mod clerk;
-mod feed;
-mod fetch;
-mod submit;
+mod disk;
+mod rules;
 
 use std::{
     collections::BTreeMap,
+    fmt,
+    str::FromStr,
     sync::Arc,
     time::{Duration, Instant},
 };
 
-use batchd_core::Error;
-use parking_lot::{Mutex, RwLock};
-use tokio::sync::{Notify, Semaphore, SetOnce, oneshot};
+use async_trait::async_trait;
+use axum::body::Bytes;
+use batchd_core::{Code, Error, State};
+use futures_util::future::BoxFuture;
+use parking_lot::RwLock;
 
-pub use self::fetch::{Cursor, Fetch, Found};
-use self::{
-    book::Book,
-    clerk::{Clerk, Failure, Order, Reply},
-};
-use crate::{
-    config::Config,
-    lease::Runtime,
-    node::Node,
-    store::{Folder, Store, Totals, since_1970},
-};
+pub use self::disk::DiskLedger;
+use crate::{answer::Ending, budget::Reservation, node::Node, prepare::Admitted, store::Load};
 
-/// Callers' orders that may wait for the clerk.
-const MOST_ORDERS: usize = 16_384;
+/// Each request's ID and state.
+pub type Receipts = Vec<(Arc<str>, State)>;
 
-pub struct Ledger {
-    node: RwLock<Arc<Node>>,
-    runtime: Arc<Runtime>,
-    pub folder: Folder,
-    max_bytes: u64,
-    time_to_live: Duration,
-    book: Mutex<Book>,
-    /// Callers' orders are bounded by `turns`, and the others by the requests in the book.
-    orders: flume::Sender<Order>,
-    turns: Arc<Semaphore>,
-    /// Of each commit that ends a request.
-    stored: Notify,
-    closing: SetOnce<()>,
-    tasks: tokio::runtime::Handle,
+#[async_trait]
+pub trait Ledger: Send + Sync {
+    /// Checks the requests, which takes time in proportion to their size. The future accepts all of them or none, and
+    /// ends once they are stored.
+    fn submit(self: Arc<Self>, submitted: Submitted) -> Result<BoxFuture<'static, Result<Receipts, Error>>, Error>;
+
+    /// Runs the request for a caller who waits, or joins the one that has its ID.
+    async fn call(self: Arc<Self>, admitted: Admitted) -> Result<(Ending, Arc<Reservation>), Error>;
+
+    /// Waits until all of `ids` have finished, and shows each, in order. An unknown ID ends the wait.
+    async fn collect(&self, ids: Arc<[Arc<str>]>, fetch: Fetch) -> Result<Found, Error>;
+
+    /// Results in the order in which they were stored. It waits only while there are none.
+    async fn drain(&self, drain: Drain, fetch: Fetch) -> Result<(Found, Cursor), Error>;
+
+    /// Cancels a request that has not finished, or forgets one that has. It gives its state, and whether it is gone.
+    async fn delete(&self, id: Arc<str>) -> Result<(State, bool), Error>;
+
+    /// Cancels a group's unfinished requests, and counts them.
+    async fn cancel_group(&self, group: Arc<str>) -> Result<usize, Error>;
+
+    fn status(&self) -> LedgerStatus;
+
+    fn check_health(&self) -> Result<(), Error>;
+
+    /// By model that is not served, the stored requests that wait for it.
+    fn stranded(&self) -> BTreeMap<String, u64>;
+
+    /// Starts nothing more, puts back what has not begun to run, and ends every long poll.
+    fn close(&self);
+
+    /// Until every request that was running has its result stored.
+    async fn until_idle(&self);
+
+    /// Leaves the submitted requests that are still running to the next daemon, or to other nodes.
+    fn put_all_back(&self);
+
+    async fn stop(&self);
+
+    fn current(&self) -> &RwLock<Arc<Node>>;
+
+    /// The one that new requests go to.
+    fn node(&self) -> Arc<Node> {
+        self.current().read().clone()
+    }
+
+    fn set_node(&self, node: Arc<Node>) {
+        let _before = std::mem::replace(&mut *self.current().write(), node);
+    }
+}
+
+/// One call's requests.
+pub struct Submitted<'a> {
+    pub bodies: Vec<&'a str>,
+    pub is_array: bool,
+    pub received: Instant,
+    /// They cover the bodies until those are stored.
+    pub reservations: Vec<Reservation>,
+}
+
+impl Submitted<'_> {
+    fn check_each<T>(&self, check: impl Fn(&str) -> Result<T, Error>) -> Result<Vec<T>, Error> {
+        let check_one = |(position, body): (usize, &&str)| check(body).map_err(in_request(self.is_array, position));
+        self.bodies.iter().enumerate().map(check_one).collect()
+    }
+}
+
+fn in_request(is_array: bool, position: usize) -> impl Fn(Error) -> Error {
+    move |error| if is_array { Error { message: format!("request {position}: {error}"), ..error } } else { error }
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct Fetch {
+    pub wait: Duration,
+    /// Removes each finished result, so that no other caller gets it.
+    pub take: bool,
+}
+
+#[derive(Clone)]
+pub struct Drain {
+    pub after: Option<Cursor>,
+    pub group: Option<Arc<str>>,
+    pub max: usize,
+}
+
+impl Drain {
+    /// A cursor from the future is another ledger's. Obeying it would skip results.
+    fn place(&self, last_place: u64) -> u64 {
+        self.after.map(|after| after.0).filter(|&place| place <= last_place).unwrap_or(0)
+    }
+}
+
+pub struct Found {
+    /// Each in JSON. `None` is an unknown ID.
+    pub answers: Vec<Option<Bytes>>,
+    pub reservation: Reservation,
+}
+
+/// A place in the order in which results were stored.
+#[derive(Debug, Clone, Copy)]
+pub struct Cursor(u64);
+
+impl fmt::Display for Cursor {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "c{:016x}", self.0)
+    }
+}
+
+impl FromStr for Cursor {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        let place =
+            text.strip_prefix('c').filter(|hex| hex.len() == 16).and_then(|hex| u64::from_str_radix(hex, 16).ok());
+        place
+            .map(Self)
+            .ok_or_else(|| Error::new(Code::InvalidRequest, "`after` must be the `cursor` of an earlier answer"))
+    }
 }
 
 pub struct LedgerStatus {
-    pub totals: Totals,
+    /// By model, what no scheduler has been given yet.
+    pub unstarted: BTreeMap<Arc<str>, Load>,
+    /// By model, the part of that which this node can expect to do, where it is not all.
+    pub shares: BTreeMap<Arc<str>, f64>,
+    pub unfinished: u64,
+    pub results: u64,
     /// What counts against `max_result_bytes`.
     pub bytes: u64,
-    /// Why the store cannot be written.
+    /// A fleet has none.
+    pub folder: Option<String>,
+    /// Why nothing can be stored.
     pub fault: Option<String>,
-}
-
-fn to_time_of_day(deadline: Instant) -> Duration {
-    since_1970().saturating_add(deadline - Instant::now())
-}
-
-fn to_instant(time_of_day: Duration) -> Option<Instant> {
-    Instant::now().checked_add(time_of_day.saturating_sub(since_1970()))
-}
-
-impl Ledger {
-    /// What the store holds unfinished begins to run. It needs a tokio runtime.
-    pub fn start(store: Store, node: Arc<Node>, config: &Config) -> anyhow::Result<Arc<Self>> {
-        let (orders, received) = flume::unbounded();
-        let ledger = Arc::new(Self {
-            runtime: node.runtime.clone(),
-            node: node.into(),
-            folder: store.folder.try_clone()?,
-            max_bytes: config.max_result_bytes.0,
-            time_to_live: config.result_ttl,
-            book: Mutex::new(Book::new(store.index()?, store.totals.clone())),
-            orders,
-            turns: Arc::new(Semaphore::new(MOST_ORDERS)),
-            stored: Notify::new(),
-            closing: SetOnce::new(),
-            tasks: tokio::runtime::Handle::current(),
-        });
-        for (model, requests) in ledger.stranded() {
-            tracing::warn!(model, requests, "stored requests stay queued, since their model is not served");
-        }
-        Clerk::spawn(ledger.clone(), store, received)?;
-        Ok(ledger)
-    }
-
-    /// The one that new requests go to.
-    pub fn node(&self) -> Arc<Node> {
-        self.node.read().clone()
-    }
-
-    pub fn set_node(&self, node: Arc<Node>) {
-        let _before = std::mem::replace(&mut *self.node.write(), node);
-    }
-
-    /// By model that is not served, the stored requests that wait for it.
-    pub fn stranded(&self) -> BTreeMap<String, u64> {
-        let (node, mut stranded) = (self.node(), BTreeMap::new());
-        for ((model, _), lane) in &self.book.lock().totals.lanes {
-            if !node.catalog.names.contains_key(&**model) && lane.waiting.requests > lane.started.requests {
-                *stranded.entry(model.to_string()).or_default() += lane.waiting.requests - lane.started.requests;
-            }
-        }
-        stranded
-    }
-
-    /// Has the clerk do `work`, unless the caller has left by then. Work that `writes` is answered after its commit, and
-    /// other work sees only what has been committed.
-    async fn order<T: Send + 'static>(
-        &self,
-        writes: bool,
-        work: impl FnOnce(&mut Clerk) -> Result<T, Failure> + Send + 'static,
-    ) -> Result<T, Error> {
-        let (turn, (reply, answer)) = (self.turns.clone().acquire_owned().await, oneshot::channel());
-        let work = Box::new(move |clerk: &mut Clerk| {
-            let result = match (!reply.is_closed()).then(|| work(clerk)) {
-                Some(Ok(done)) => Ok(done),
-                Some(Err(Failure::Refused(error))) => Err(error),
-                Some(Err(Failure::Store(error))) => {
-                    drop(reply.send(Err(book::Fault::of(&error).error)));
-                    return Err(error);
-                }
-                None => Err(Error::cancelled()),
-            };
-            Ok(Box::new(move || drop((reply.send(result), turn))) as Reply)
-        });
-        self.orders.send(if writes { Order::Write(work) } else { Order::Read(work) }).map_err(|_| Error::stopping())?;
-        // A reply is dropped if its commit fails, or the clerk has stopped.
-        answer.await.unwrap_or_else(|_| {
-            Err(self.book.lock().fault.as_ref().map_or_else(Error::stopping, |fault| fault.error.clone()))
-        })
-    }
-
-    pub fn status(&self) -> LedgerStatus {
-        let book = self.book.lock();
-        let fault = book.fault.as_ref().map(|fault| fault.error.message.clone());
-        LedgerStatus { totals: book.totals.clone(), bytes: book.totals.bytes() + book.unstored_bytes, fault }
-    }
-
-    /// A full disk leaves it healthy, since callers must still reach it to take their results.
-    pub fn check_health(&self) -> Result<(), Error> {
-        self.book.lock().fault.as_ref().filter(|fault| fault.is_damage).map_or(Ok(()), |fault| Err(fault.error.clone()))
-    }
-
-    /// Starts nothing more from the store, leaves there what has not begun to run, and ends every long poll.
-    pub fn close(&self) {
-        let _ = self.closing.set(());
-        self.put_back(false);
-    }
-
-    /// Until every request that was running has its result on disk.
-    pub async fn until_idle(&self) {
-        loop {
-            let stored = self.stored.notified();
-            if self.book.lock().live.is_empty() {
-                return;
-            }
-            stored.await;
-        }
-    }
-
-    pub async fn stop(&self) {
-        let (stopping, stopped) = oneshot::channel();
-        drop(self.orders.send(Order::Stop(stopping)));
-        let _ = stopped.await;
-    }
 }

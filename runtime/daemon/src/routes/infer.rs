@@ -34,7 +34,7 @@ pub async fn infer(Ready { node, ledger }: Ready, request: Request) -> Result<Re
         call.close(work.as_ref());
         (ending, reservation)
     } else {
-        Box::pin(ledger.call(admitted)).await?
+        ledger.call(admitted).await?
     };
     let response = reserved_json(answer, reservation);
     Ok(match code {

@@ -82,7 +82,7 @@ pub fn router(gate: Gate) -> Router {
 /// The node, or a 503 while it starts.
 pub struct Ready {
     pub node: Arc<Node>,
-    pub ledger: Arc<Ledger>,
+    pub ledger: Arc<dyn Ledger>,
 }
 
 impl FromRequestParts<Gate> for Ready {

@@ -20,7 +20,7 @@ use super::{Ready, Refusal, body, error::Failure, json, reserved_json};
 use crate::{
     answer::Answer,
     json::parse,
-    ledger::{Fetch, Found},
+    ledger::{Fetch, Found, Submitted},
     prepare::Ask,
 };
 
@@ -48,25 +48,20 @@ struct Accepted {
 /// Stores a request, or an array of them, to be run and collected later.
 #[utoipa::path(post, path = "/v1/requests", request_body = Ask, responses((status = 202, body = Accepted), (status = "default", body = Failure)))]
 pub async fn submit(Ready { node, ledger }: Ready, request: Request) -> Result<Response, Refusal> {
-    let checker = ledger.clone();
     let check = move |_: &_, text: &str, upload: &mut body::Upload| {
-        let (is_array, received) = (text.trim_start().starts_with('['), upload.received);
-        let check_one = |(position, request): (usize, &RawValue)| {
-            checker
-                .check(request.get(), received)
-                .map_err(|error| Error { message: format!("request {position}: {error}"), ..error })
-        };
-        let submissions = if is_array {
+        let is_array = text.trim_start().starts_with('[');
+        let bodies = if is_array {
             // Counting first takes no memory, however many there are.
             check_count(parse::<Vec<serde::de::IgnoredAny>>(text)?.len(), "requests")?;
-            parse::<Vec<&RawValue>>(text)?.into_iter().enumerate().map(check_one).collect::<Result<_, _>>()?
+            parse::<Vec<&RawValue>>(text)?.into_iter().map(RawValue::get).collect()
         } else {
-            vec![checker.check(text, received)?]
+            vec![text]
         };
-        Ok((is_array, submissions, std::mem::take(&mut upload.reservations)))
+        let (received, reservations) = (upload.received, std::mem::take(&mut upload.reservations));
+        Ok((is_array, ledger.submit(Submitted { bodies, is_array, received, reservations })?))
     };
-    let (is_array, submissions, reservations) = body::with_text(request, node, check).await?;
-    let accepted = ledger.submit(submissions, reservations).await?;
+    let (is_array, storing) = body::with_text(request, node, check).await?;
+    let accepted = storing.await?;
     let receipts: Vec<_> = accepted.into_iter().map(|(id, state)| Accepted { id, state }).collect();
     Ok((StatusCode::ACCEPTED, if is_array { json(&receipts) } else { json(&receipts[0]) }).into_response())
 }

@@ -16,7 +16,7 @@ use crate::{
     answer::{ErrorBody, to_json},
     items::List,
     json::parse_object,
-    ledger::{Cursor, Fetch, Found},
+    ledger::{Cursor, Drain, Fetch, Found},
     pool::by_size,
 };
 
@@ -61,7 +61,7 @@ pub async fn fetch(Ready { node, ledger }: Ready, request: Request) -> Result<Re
         None => {
             let after = after.map(|cursor| cursor.parse()).transpose()?;
             let max = max.map_or(DEFAULT_MAX, usize::from).min(MAX_REQUESTS);
-            let (found, cursor) = ledger.drain(after, group, max, fetch).await?;
+            let (found, cursor) = ledger.drain(Drain { after, group, max }, fetch).await?;
             Ok(respond(found, Arc::default(), Some(cursor)).await)
         }
     }

@@ -18,14 +18,14 @@ pub async fn live() -> Response {
 /// Whether every model can be served.
 #[utoipa::path(get, path = "/health", security(()), responses((status = 200), (status = 503, body = Failure)))]
 pub async fn health(Ready { node, ledger }: Ready) -> Result<Response, Refusal> {
-    Status::check_health(&node, &ledger)?;
+    Status::check_health(&node, &*ledger)?;
     Ok(json(&json!({"status": "ready"})))
 }
 
 /// Models, devices, processors, the queue and the store.
 #[utoipa::path(get, path = "/v1/status", responses((status = 200, body = Object)))]
 pub async fn status(Ready { node, ledger }: Ready) -> Response {
-    json(&Status::take(&node, &ledger))
+    json(&Status::take(&node, &*ledger))
 }
 
 /// The configuration in force, as TOML, without secrets.
@@ -37,6 +37,6 @@ pub async fn config(Ready { node, .. }: Ready) -> String {
 /// Metrics in Prometheus's text format.
 #[utoipa::path(get, path = "/metrics", responses((status = 200, body = String)))]
 pub async fn metrics(Ready { node, ledger }: Ready) -> Response {
-    let text = metrics::exposition(&Status::take(&node, &ledger), &node.history);
+    let text = metrics::exposition(&Status::take(&node, &*ledger), &node.history);
     ([(header::CONTENT_TYPE, metrics::CONTENT_TYPE)], text).into_response()
 }

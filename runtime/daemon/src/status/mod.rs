@@ -149,7 +149,8 @@ pub struct Results {
 
 #[derive(Serialize, Deserialize)]
 pub struct Store {
-    pub folder: String,
+    /// A fleet has none.
+    pub folder: Option<String>,
     pub unfinished: u64,
     pub fault: Option<String>,
 }

@@ -11,26 +11,27 @@ use crate::{
     catalog::{Kind, NamedModel},
     config::Program,
     history::Ended,
+    ledger::LedgerStatus,
     node::Node,
-    store::Totals,
 };
 
 pub type Queues = BTreeMap<ModelId, Queue>;
 
-pub fn queues(node: &Node, status: &Status, stored: &Totals) -> Queues {
+pub fn queues(node: &Node, status: &Status, stored: &LedgerStatus) -> Queues {
     let queue = |id: ModelId| {
         let counts = status.models[id];
         let (mut items_waiting, mut cost) = (counts.waiting_items as u64, counts.waiting_cost as f64);
         for named in node.catalog.names.values() {
-            let unstarted = stored.unstarted(|(model, _)| *model == named.name);
+            let unstarted = stored.unstarted.get(&named.name).copied().unwrap_or_default();
+            let share = stored.shares.get(&named.name).copied().unwrap_or(1.0);
             if named.id() == Some(id) {
-                (items_waiting, cost) = (items_waiting + unstarted.items, cost + unstarted.cost as f64);
+                (items_waiting, cost) = (items_waiting + unstarted.items, cost + unstarted.cost as f64 * share);
             } else if let Kind::Pipeline(pipeline) = &named.kind {
                 // A step's inputs are yet to be made, so each counts as its model's usual one.
                 let steps = pipeline.steps().iter().filter(|step| step.model.id() == Some(id)).count() as u64;
                 let usual_cost = counts.served_cost.max(1) as f64 / counts.served_items.max(1) as f64;
                 items_waiting += steps * unstarted.items;
-                cost += (steps * unstarted.items) as f64 * usual_cost;
+                cost += (steps * unstarted.items) as f64 * usual_cost * share;
             }
         }
         Queue {

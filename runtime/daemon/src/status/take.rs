@@ -15,10 +15,11 @@ use crate::{
     history::seconds,
     ledger::Ledger,
     node::Node,
+    store::Load,
 };
 
 impl Status {
-    pub fn check_health(node: &Node, ledger: &Ledger) -> Result<(), Error> {
+    pub fn check_health(node: &Node, ledger: &dyn Ledger) -> Result<(), Error> {
         ledger.check_health()?;
         let Some(model) = node.runtime.first_unhealthy(node.catalog.ids()) else { return Ok(()) };
         let message = format!(
@@ -28,7 +29,7 @@ impl Status {
         Err(Error::new(Code::Unavailable, message))
     }
 
-    pub fn take(node: &Node, ledger: &Ledger) -> Self {
+    pub fn take(node: &Node, ledger: &dyn Ledger) -> Self {
         let (stored, status, placement) = (ledger.status(), node.runtime.status(), &node.placement);
         let sample = |record: &DeviceRecord| Some(node.gpu_watches[&record.gpu.as_ref()?.uuid].sample());
         let mut devices: Vec<_> =
@@ -48,7 +49,8 @@ impl Status {
             let (_, sample) = devices.iter().find(|(record, _)| record.device == *device)?;
             (status.state != ProcessorState::Standby).then(|| processor(node, id, *device, role, sample, status))
         });
-        let (queues, unstarted) = (models::queues(node, &status, &stored.totals), stored.totals.unstarted(|_| true));
+        let (queues, unstarted) =
+            (models::queues(node, &status, &stored), stored.unstarted.values().copied().sum::<Load>());
         Self {
             version: env!("CARGO_PKG_VERSION").into(),
             uptime_s: node.started.elapsed().as_secs(),
@@ -67,12 +69,8 @@ impl Status {
                 pending_bytes: node.pending.used(),
                 transfer_bytes: node.transfers.used(),
             },
-            results: Results { stored: stored.totals.results, bytes: stored.bytes },
-            store: Store {
-                folder: ledger.folder.path.to_string_lossy().into_owned(),
-                unfinished: stored.totals.waiting().requests,
-                fault: stored.fault,
-            },
+            results: Results { stored: stored.results, bytes: stored.bytes },
+            store: Store { folder: stored.folder, unfinished: stored.unfinished, fault: stored.fault },
         }
     }
 }

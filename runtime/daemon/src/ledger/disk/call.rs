@@ -7,17 +7,16 @@ use std::{
 
 use batchd_core::{Code, Error, Terms, by_deadline};
 
-use super::{Clerk, Failure, Ledger, book::Live, clerk::Known};
+use super::{Clerk, DiskLedger, Failure, book::Live, clerk::Known};
 use crate::{
     answer::{Ending, Names},
-    budget::Reservation,
     prepare::Admitted,
     store::Digest,
 };
 
 /// A caller's wish to have a request done. When the last one is dropped, the request is cancelled.
 struct Interest {
-    ledger: Arc<Ledger>,
+    ledger: Arc<DiskLedger>,
     live: Arc<Live>,
     /// This caller's. The request runs until the latest of its callers' deadlines.
     deadline: Option<Instant>,
@@ -36,19 +35,8 @@ enum Joined {
     Gone,
 }
 
-impl Ledger {
-    /// Runs the request, or joins the one that has its ID.
-    pub async fn call(self: &Arc<Self>, admitted: Admitted) -> Result<(Ending, Arc<Reservation>), Error> {
-        let (demand, reservation, node) =
-            (admitted.demand.clone(), admitted.reservation.clone(), admitted.about.node.clone());
-        tokio::select! {
-            biased;
-            ending = self.run_or_join(admitted) => Ok((ending?, reservation)),
-            error = demand.until_it_lacks_a_processor(&node) => Err(error),
-        }
-    }
-
-    async fn run_or_join(self: &Arc<Self>, admitted: Admitted) -> Result<Ending, Error> {
+impl DiskLedger {
+    pub(super) async fn run_or_join(self: &Arc<Self>, admitted: Admitted) -> Result<Ending, Error> {
         let (terms, digest) = (admitted.terms, admitted.digest);
         let interest = |live| Interest { ledger: self.clone(), live, deadline: terms.deadline };
         let interest = loop {

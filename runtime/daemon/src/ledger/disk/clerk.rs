@@ -12,7 +12,7 @@ use batchd_core::Error;
 use tokio::sync::{SetOnce, oneshot};
 
 use super::{
-    Ledger,
+    DiskLedger, Ledger,
     book::{Fault, Live},
 };
 use crate::{
@@ -102,7 +102,7 @@ struct Round {
 }
 
 pub struct Clerk {
-    pub ledger: Arc<Ledger>,
+    pub ledger: Arc<DiskLedger>,
     /// As of this round, so that a request starts on the node that was found to serve it.
     pub node: Arc<Node>,
     pub store: Store,
@@ -116,7 +116,7 @@ pub struct Clerk {
 }
 
 impl Clerk {
-    pub fn spawn(ledger: Arc<Ledger>, store: Store, orders: flume::Receiver<Order>) -> io::Result<()> {
+    pub fn spawn(ledger: Arc<DiskLedger>, store: Store, orders: flume::Receiver<Order>) -> io::Result<()> {
         let (draft, watches, unwritten) = Default::default();
         let clerk = Self {
             node: ledger.node(),

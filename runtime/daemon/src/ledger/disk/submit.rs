@@ -4,10 +4,11 @@ use std::{collections::HashMap, sync::Arc, time::Instant};
 
 use batchd_core::{Code, Error, State, Terms, scheduler::size_class};
 
-use super::{Clerk, Failure, Ledger, book::too_large_to_store, clerk::Known, to_time_of_day};
+use super::{
+    Clerk, DiskLedger, Failure, Ledger, Receipts, book::Live, clerk::Known, rules::too_large_to_store, to_time_of_day,
+};
 use crate::{
     answer::Names,
-    budget::Reservation,
     json::parse_object,
     prepare::{Ask, REQUEST_BYTES},
     store::{Load, MOST_ROW_BYTES, Waiting},
@@ -22,7 +23,7 @@ pub struct Submission {
     refusal: Option<Error>,
 }
 
-impl Ledger {
+impl DiskLedger {
     /// Checks one request's JSON. It is tokenised only when its turn comes.
     pub fn check(&self, body: &str, received: Instant) -> Result<Submission, Error> {
         let node = &self.node();
@@ -55,78 +56,55 @@ impl Ledger {
         }
         Ok(Submission { request, body: body.into(), has_callers_id: checked.has_callers_id, deadline, refusal })
     }
-
-    /// Accepts all of them or none, and returns once they are on disk. `reservations` cover their bodies until then.
-    pub async fn submit(
-        &self,
-        submissions: Vec<Submission>,
-        reservations: Vec<Reservation>,
-    ) -> Result<Vec<(Arc<str>, State)>, Error> {
-        self.order(true, move |clerk| {
-            let (_reservations, are_new) = (reservations, clerk.admit(&submissions)?);
-            let accept = |(submission, is_new): (Submission, bool)| {
-                Ok((submission.request.names.id.clone(), clerk.accept(submission, is_new)?))
-            };
-            submissions.into_iter().zip(are_new).map(accept).collect()
-        })
-        .await
-    }
-
-    /// Cancels a request that has not finished, or forgets one that has. It gives its state, and whether it is gone.
-    pub async fn delete(&self, id: Arc<str>) -> Result<(State, bool), Error> {
-        self.order(true, move |clerk| {
-            // A result that the disk has no room for can be given up.
-            let has_failed = clerk.ledger.book.lock().fault.is_some();
-            if let Some(live) = clerk.live(&id).filter(|_| has_failed)
-                && let Some(ending) = live.ending.get()
-            {
-                return Ok(clerk.discard(&live).map(|()| (State::after(ending.code), true))?);
-            }
-            match clerk.settle_and_look_up(&id)? {
-                Known::Nothing => return Err(Error::unknown_request().into()),
-                Known::Ended(result) => {
-                    clerk.store.remove_result(&result)?;
-                    return Ok((State::after(result.code), true));
-                }
-                Known::Live(live) => clerk.fail_live(&live, Error::cancelled())?,
-                Known::Waiting(request) => clerk.fail(&request, Error::cancelled())?,
-            }
-            // It may have finished first.
-            Ok((clerk.store.result(&id)?.map_or(State::Cancelled, |result| State::after(result.code)), false))
-        })
-        .await
-    }
-
-    /// Cancels a group's unfinished requests, and counts them.
-    pub async fn cancel_group(&self, group: Arc<str>) -> Result<usize, Error> {
-        self.order(true, move |clerk| {
-            let members = clerk
-                .ledger
-                .book
-                .lock()
-                .live
-                .values()
-                .filter(|live| live.names.group.as_ref() == Some(&group))
-                .cloned()
-                .collect::<Vec<_>>();
-            let mut cancelled = 0;
-            for live in members.iter().filter(|live| !live.ending.initialized()) {
-                clerk.fail_live(live, Error::cancelled())?;
-                // It may have finished first.
-                cancelled += usize::from(live.ending.get().is_some_and(|ending| ending.code == Some(Code::Cancelled)));
-            }
-            members.iter().try_for_each(|live| clerk.settle(live))?;
-            while let Some(request) = clerk.store.first_in_group(&group)? {
-                clerk.fail(&request, Error::cancelled())?;
-                cancelled += 1;
-            }
-            Ok(cancelled)
-        })
-        .await
-    }
 }
 
 impl Clerk {
+    pub fn submit(&mut self, submissions: Vec<Submission>) -> Result<Receipts, Failure> {
+        let are_new = self.admit(&submissions)?;
+        let accept = |(submission, is_new): (Submission, bool)| {
+            Ok((submission.request.names.id.clone(), self.accept(submission, is_new)?))
+        };
+        submissions.into_iter().zip(are_new).map(accept).collect()
+    }
+
+    pub fn delete(&mut self, id: &str) -> Result<(State, bool), Failure> {
+        // A result that the disk has no room for can be given up.
+        let has_failed = self.ledger.book.lock().fault.is_some();
+        if let Some(live) = self.live(id).filter(|_| has_failed)
+            && let Some(ending) = live.ending.get()
+        {
+            return Ok(self.discard(&live).map(|()| (State::after(ending.code), true))?);
+        }
+        match self.settle_and_look_up(id)? {
+            Known::Nothing => return Err(Error::unknown_request().into()),
+            Known::Ended(result) => {
+                self.store.remove_result(&result)?;
+                return Ok((State::after(result.code), true));
+            }
+            Known::Live(live) => self.fail_live(&live, Error::cancelled())?,
+            Known::Waiting(request) => self.fail(&request, Error::cancelled())?,
+        }
+        // It may have finished first.
+        Ok((self.store.result(id)?.map_or(State::Cancelled, |result| State::after(result.code)), false))
+    }
+
+    pub fn cancel_group(&mut self, group: &Arc<str>) -> Result<usize, Failure> {
+        let is_member = |live: &&Arc<Live>| live.names.group.as_ref() == Some(group);
+        let members = Vec::from_iter(self.ledger.book.lock().live.values().filter(is_member).cloned());
+        let mut cancelled = 0;
+        for live in members.iter().filter(|live| !live.ending.initialized()) {
+            self.fail_live(live, Error::cancelled())?;
+            // It may have finished first.
+            cancelled += usize::from(live.ending.get().is_some_and(|ending| ending.code == Some(Code::Cancelled)));
+        }
+        members.iter().try_for_each(|live| self.settle(live))?;
+        while let Some(request) = self.store.first_in_group(group)? {
+            self.fail(&request, Error::cancelled())?;
+            cancelled += 1;
+        }
+        Ok(cancelled)
+    }
+
     /// Says for each submission whether its ID is new. An error refuses them all.
     fn admit(&mut self, submissions: &[Submission]) -> Result<Vec<bool>, Failure> {
         let (mut digests, mut added, mut freed) = (HashMap::new(), 0, 0);

@@ -9,12 +9,16 @@ use std::{
     time::{Duration, Instant},
 };
 
-use batchd_core::{Code, Error, Terms};
+use batchd_core::{Error, Terms};
 
-use super::{Clerk, Ledger, Order, Reply, book::Live, to_instant, to_time_of_day};
+use super::{
+    Clerk, DiskLedger, Ledger, Order, Reply,
+    book::Live,
+    rules::{self, MOST_DEATHS, appetite},
+    to_instant, to_time_of_day,
+};
 use crate::{
     admission::Demand,
-    catalog::{Kind, NamedModel},
     json::parse_object,
     node::Node,
     pool::by_size,
@@ -22,7 +26,6 @@ use crate::{
     store::{LaneKey, Waiting, since_1970},
 };
 
-const MOST_DEATHS: u32 = 5;
 /// A suspect that has run for this long lets one of another model start beside it.
 const SUSPECT_HEAD_START: Duration = Duration::from_secs(10);
 /// One request is prepared while another runs, however large they are.
@@ -35,14 +38,7 @@ const EXPIRY_GRAIN: Duration = Duration::from_millis(10);
 
 const RESCUE_INTERVAL: Duration = Duration::from_secs(1);
 
-fn appetite(node: &Node, model: &NamedModel) -> u64 {
-    match &model.kind {
-        Kind::Pipeline(pipeline) => pipeline.steps().iter().map(|step| appetite(node, &step.model)).sum(),
-        _ => model.id().map_or(0, |id| node.runtime.appetite(id)),
-    }
-}
-
-impl Ledger {
+impl DiskLedger {
     /// At a shutdown, leaves submitted requests for the next daemon: all, or those that have not begun and that nobody
     /// waits for. It needs no clerk, since the disk may be slow.
     pub fn put_back(&self, all: bool) {
@@ -155,19 +151,11 @@ impl Clerk {
         let id = &*request.names.id;
         if request.deaths >= MOST_DEATHS {
             tracing::error!(request = id, "a request fails, since batchd or a processor keeps dying while it runs");
-            let message = format!(
-                "in each of {MOST_DEATHS} runs of batchd, it or a processor died while this request was running"
-            );
-            return self.fail(&request, Error::new(Code::ProcessorCrashed, message)).map(|()| None);
+            return self.fail(&request, rules::kept_dying()).map(|()| None);
         }
         let Some(body) = self.store.body(&request)? else {
             tracing::error!(request = id, "a stored request is damaged");
-            return self
-                .fail(
-                    &request,
-                    Error::new(Code::StoreDamaged, "its input was damaged on disk; delete it, and submit it again"),
-                )
-                .map(|()| None);
+            return self.fail(&request, rules::damaged("input")).map(|()| None);
         };
         self.store.mark_started(&request)?;
         let terms = Terms { deadline: request.deadline.and_then(to_instant), patient: true };

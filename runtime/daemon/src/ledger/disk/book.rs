@@ -9,7 +9,7 @@ use std::{
 use batchd_core::{Code, Error, Run, State, Terms};
 use tokio::sync::SetOnce;
 
-use super::{Ledger, Order};
+use super::{DiskLedger, Ledger, Order, rules};
 use crate::{
     answer::{Ending, Names, effort},
     budget::Reservation,
@@ -119,22 +119,18 @@ impl Book {
     }
 }
 
-impl Ledger {
+impl DiskLedger {
     /// Whether `added` bytes may be promised, in place of `freed`.
     pub(super) fn check_room(&self, book: &Book, totals: &Totals, added: u64, freed: u64) -> Result<(), Error> {
         let (limit, held) = (self.max_bytes, totals.bytes() + book.unstored_bytes);
         if added > limit {
-            return Err(Error::new(
-                Code::TooLarge,
-                format!("this needs {added} bytes, and max_result_bytes is {limit}"),
-            ));
+            return Err(rules::past_the_byte_limit(added, limit));
         }
         if let Some(fault) = &book.fault {
             return Err(fault.error.clone());
         }
         if held.saturating_sub(freed) + added > limit {
-            let message = format!("stored requests hold {held} of {limit} bytes; take or delete some results");
-            return Err(Error::new(Code::ResultsFull, message));
+            return Err(rules::results_full(held, limit));
         }
         // What has been accepted must have room for its results, in pages that may be a quarter empty.
         if (held - totals.result_bytes + added) * 4 / 3 + SPARE_DISK_BYTES > totals.free_disk_bytes {
@@ -173,13 +169,9 @@ impl Ledger {
         let mut work = outcome.as_ref().map(Work::of).map_err(Error::clone);
         let mut ending = by_size(effort(outcome.as_ref()), move || Ending::new(&about, &outcome)).await;
         if ending.answer.len() > MOST_ROW_BYTES {
-            let error = too_large_to_store("answer");
+            let error = rules::too_large_to_store("answer");
             (ending, work) = (live.names.failed(&error), Err(error));
         }
         self.end(&mut self.book.lock(), &live, ending, work.as_ref());
     }
-}
-
-pub fn too_large_to_store(part: &str) -> Error {
-    Error::new(Code::TooLarge, format!("a request's {part} is stored only up to {MOST_ROW_BYTES} bytes"))
 }
