@@ -32,3 +32,8 @@ mod support;
 mod systemd;
 mod tei;
 mod watchdog;
+
+/// The daemon for the tests that both ledgers pass.
+fn with_a_ledger(flags: &[&str]) -> support::Daemon {
+    support::Daemon::tiny(flags)
+}

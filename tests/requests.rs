@@ -1,10 +1,11 @@
-//! The result map, through `/v1/infer`, `/v1/requests` and `/v1/results`.
+//! The result map, through `/v1/infer`, `/v1/requests` and `/v1/results`. They run on the disk's ledger, and in
+//! `fleet/main.rs` on JetStream's.
 
 use std::collections::BTreeSet;
 
 use serde_json::{Value, json};
 
-use crate::support::*;
+use crate::{support::*, with_a_ledger};
 
 fn field(list: &Value, name: &str) -> Vec<String> {
     list.as_array().unwrap().iter().map(|entry| entry[name].as_str().unwrap().to_owned()).collect()
@@ -22,7 +23,7 @@ impl Daemon {
 
 #[test]
 fn a_request_is_queued_runs_succeeds_and_stays_until_it_is_deleted() {
-    let daemon = Daemon::tiny(&[]);
+    let daemon = with_a_ledger(&[]);
     daemon.close_gate();
     let receipt = daemon.post("/v1/requests", json!({"input": ["a", "b"]})).expect(202);
     let path = format!("/v1/requests/{}", receipt["id"].as_str().unwrap());
@@ -45,7 +46,7 @@ fn a_request_is_queued_runs_succeeds_and_stays_until_it_is_deleted() {
 
 #[test]
 fn a_synchronous_request_is_remembered_only_under_its_callers_id() {
-    let daemon = Daemon::tiny(&[]);
+    let daemon = with_a_ledger(&[]);
     for request in [json!({"input": "a"}), json!({"input": "a", "group": "g"})] {
         let answer = daemon.post("/v1/infer", request).expect(200);
         daemon.get(&format!("/v1/requests/{}", answer["id"].as_str().unwrap())).expect(404);
@@ -57,7 +58,7 @@ fn a_synchronous_request_is_remembered_only_under_its_callers_id() {
 
 #[test]
 fn a_known_id_joins_its_request_or_conflicts() {
-    let daemon = Daemon::tiny(&[]);
+    let daemon = with_a_ledger(&[]);
     daemon.close_gate();
     let request = json!({"id": "x", "input": ["a"]});
     daemon.post("/v1/requests", json!([request, request])).expect(202);
@@ -78,7 +79,7 @@ fn a_known_id_joins_its_request_or_conflicts() {
 
 #[test]
 fn a_request_runs_until_the_latest_of_its_callers_deadlines() {
-    let daemon = Daemon::tiny(&[]);
+    let daemon = with_a_ledger(&[]);
     daemon.close_gate();
     let request = |id, timeout_ms: Option<u64>| json!({"id": id, "input": "a", "timeout_ms": timeout_ms});
     daemon.post("/v1/requests", json!([request("x", Some(300)), request("x", None)])).expect(202);
@@ -93,7 +94,7 @@ fn a_request_runs_until_the_latest_of_its_callers_deadlines() {
 
 #[test]
 fn cancelled_and_expired_requests_never_run_unless_they_are_submitted_again() {
-    let daemon = Daemon::tiny(&[]);
+    let daemon = with_a_ledger(&[]);
     daemon.close_gate();
     daemon
         .post("/v1/requests", json!([{"id": "c", "input": "a"}, {"id": "t", "input": "b", "timeout_ms": 200}]))
@@ -122,7 +123,7 @@ fn cancelled_and_expired_requests_never_run_unless_they_are_submitted_again() {
 
 #[test]
 fn work_whose_callers_have_all_left_never_reaches_the_processor() {
-    let daemon = Daemon::tiny(&[]);
+    let daemon = with_a_ledger(&[]);
     daemon.close_gate();
     daemon.post("/v1/requests", json!({"id": "submitted", "input": "a"})).expect(202);
     let pending_bytes = || daemon.status()["queue"]["pending_bytes"].as_u64().unwrap();
@@ -149,7 +150,7 @@ fn work_whose_callers_have_all_left_never_reaches_the_processor() {
 
 #[test]
 fn an_array_is_accepted_wholly_or_not_at_all() {
-    let daemon = Daemon::tiny(&["--max-result-bytes", "20KiB"]);
+    let daemon = with_a_ledger(&["--max-result-bytes", "20KiB"]);
     daemon.post("/v1/infer", json!({"id": "taken", "input": "a"})).expect(200);
     for (bad, status, code, words) in [
         (json!({"input": []}), 400, "invalid_request", "request 1"),
@@ -166,7 +167,7 @@ fn an_array_is_accepted_wholly_or_not_at_all() {
 
 #[test]
 fn results_are_collected_in_the_order_asked_for() {
-    let daemon = Daemon::tiny(&[]);
+    let daemon = with_a_ledger(&[]);
     daemon.close_gate();
     daemon.post("/v1/requests", ["a", "b", "c"].map(|id| json!({"id": id, "input": id})).into()).expect(202);
     let early = daemon.results(json!({"ids": ["b", "nobody"], "wait": "1h", "take": true}));
@@ -183,7 +184,7 @@ fn results_are_collected_in_the_order_asked_for() {
 
 #[test]
 fn a_drain_follows_its_cursor_through_one_group_or_all_and_across_a_restart() {
-    let daemon = Daemon::tiny(&[]);
+    let daemon = with_a_ledger(&[]);
     let finish = |daemon: &Daemon, id, group| {
         daemon.post("/v1/infer", json!({"id": id, "group": group, "input": "a"})).expect(200)
     };
@@ -202,14 +203,14 @@ fn a_drain_follows_its_cursor_through_one_group_or_all_and_across_a_restart() {
         finish(&daemon, "7", "odd");
         assert_eq!(field(&waiter.join().unwrap()["results"], "id"), ["7"]);
     });
-    let restarted = Daemon::tiny(&[]);
+    let restarted = with_a_ledger(&[]);
     finish(&restarted, "8", "even");
     assert_eq!(field(&restarted.results(json!({"after": odd["cursor"]}))["results"], "id"), ["8"]);
 }
 
 #[test]
 fn a_group_is_cancelled_together() {
-    let daemon = Daemon::tiny(&[]);
+    let daemon = with_a_ledger(&[]);
     daemon.post("/v1/infer", json!({"id": "done", "group": "g", "input": "a"})).expect(200);
     daemon.close_gate();
     daemon
@@ -231,7 +232,7 @@ fn a_group_is_cancelled_together() {
 
 #[test]
 fn at_the_byte_limit_submissions_are_refused_and_no_result_is_evicted() {
-    let daemon = Daemon::tiny(&["--max-result-bytes", "5KiB"]);
+    let daemon = with_a_ledger(&["--max-result-bytes", "5KiB"]);
     let submit = |id: &str| daemon.post("/v1/infer", json!({"id": id, "input": "a"}));
     ["a", "b", "c"].into_iter().for_each(|id| _ = submit(id).expect(200));
     daemon.await_status("/results/stored", 3);
@@ -246,7 +247,7 @@ fn at_the_byte_limit_submissions_are_refused_and_no_result_is_evicted() {
 
 #[test]
 fn results_expire_only_after_they_have_finished() {
-    let daemon = Daemon::tiny(&["--result-ttl", "1ms"]);
+    let daemon = with_a_ledger(&["--result-ttl", "1ms"]);
     daemon.close_gate();
     assert_eq!(daemon.get("/v1/requests/gate-0?wait=20ms").expect(200)["state"], "running");
     daemon.open_gate();
@@ -257,7 +258,7 @@ fn results_expire_only_after_they_have_finished() {
 #[test]
 fn amid_random_cancellations_each_result_is_taken_once_and_every_counter_returns_to_zero() {
     const REQUESTS: usize = 300;
-    let daemon = Daemon::tiny(&[]);
+    let daemon = with_a_ledger(&[]);
     let texts = ["a", "the cat", "sat b c d e f"];
     let expected = daemon.embed(json!({"input": texts}));
     let taken = std::sync::Mutex::new(Vec::new());

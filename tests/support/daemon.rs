@@ -16,7 +16,8 @@ pub struct Daemon {
     child: Child,
     log: NamedTempFile,
     agent: ureq::Agent,
-    _state_home: TempDir,
+    /// What must last as long as it does.
+    kept: Vec<Box<dyn Send + Sync>>,
     pub address: String,
     pub greeting: String,
 }
@@ -82,8 +83,13 @@ impl Daemon {
         let address =
             greeting.split_once("://").and_then(|(_, rest)| rest.split_once(". ")).unwrap_or_default().0.to_owned();
         let agent = ureq::Agent::config_builder().http_status_as_error(false).proxy(None).build().into();
-        let mut daemon = Self { child, log, agent, _state_home: state_home, address, greeting };
+        let mut daemon = Self { child, log, agent, kept: vec![Box::new(state_home)], address, greeting };
         if daemon.address.is_empty() && !daemon.wait().success() { Err(daemon.log()) } else { Ok(daemon) }
+    }
+
+    pub fn keeping(mut self, needed: impl Send + Sync + 'static) -> Self {
+        self.kept.push(Box::new(needed));
+        self
     }
 
     pub fn send(&self, method: &str, path: &str, body: &[u8]) -> Reply {
@@ -192,6 +198,7 @@ impl Daemon {
     pub fn open_gate(&self) {
         kill_process(self.processor(), Signal::CONT).unwrap();
         self.await_status("/queue/requests", 0);
+        self.await_status("/store/unfinished", 0);
     }
 
     pub fn log(&self) -> String {

@@ -290,6 +290,10 @@ impl<I, O> Runtime<I, O> {
         self.shared.state.lock().scheduler.appetite(model)
     }
 
+    pub fn likely_rate(&self, model: ModelId) -> Option<f64> {
+        self.shared.state.lock().scheduler.likely_rate(model)
+    }
+
     pub fn has_no_processor(&self, model: ModelId) -> bool {
         self.shared.state.lock().scheduler.has_no_processor(model)
     }

@@ -80,3 +80,19 @@ impl Demand {
         }
     }
 }
+
+/// Refuses work that would take `alone` by itself, and end in `ends_in` with what waits, if that is too late.
+pub fn check_timing(alone: Duration, ends_in: Duration, time_left: Duration) -> Result<(), Error> {
+    if alone / HOPELESS > time_left {
+        let message = format!("this would take about {alone:.1?}, which is past its timeout");
+        return Err(Error::new(Code::DeadlineExceeded, message));
+    }
+    match (ends_in - alone + alone / HOPELESS).checked_sub(time_left).filter(|excess| !excess.is_zero()) {
+        Some(excess) => {
+            let message =
+                format!("with the work that waits, this would take about {ends_in:.1?}, which is past its timeout");
+            Err(overloaded(message, excess))
+        }
+        None => Ok(()),
+    }
+}

@@ -16,7 +16,7 @@ use crate::{
 };
 
 /// What the listener, the store, the budgets and the log were made with.
-const FIXED_AT_START: [&str; 10] = [
+const FIXED_AT_START: [&str; 11] = [
     "listen",
     "state_dir",
     "max_connections",
@@ -25,6 +25,7 @@ const FIXED_AT_START: [&str; 10] = [
     "max_pending_bytes",
     "max_result_bytes",
     "result_ttl",
+    "fleet",
     "log_format",
     "log_level",
 ];

@@ -49,6 +49,8 @@ pub struct Node {
     pub most_estimated_bytes: u64,
 
     pub started: Instant,
+    /// In its fleet.
+    pub name: Option<Arc<str>>,
 }
 
 impl Node {
@@ -67,6 +69,7 @@ impl Node {
             meter: Mutex::new(Meter::new()?).into(),
             most_estimated_bytes: config.max_pending_bytes.min(config.max_result_bytes).0 / 4,
             started: Instant::now(),
+            name: None,
         };
         let mut node = empty.next(config, &[], &[])?;
         node.started = Instant::now();
@@ -97,6 +100,7 @@ impl Node {
             pending: self.pending.clone(),
             transfers: self.transfers.clone(),
             meter: self.meter.clone(),
+            name: self.name.clone(),
             ..*self
         })
     }

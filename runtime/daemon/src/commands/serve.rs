@@ -1,6 +1,11 @@
 //! `batchd serve`
 
-use std::{net::Ipv4Addr, path::PathBuf, sync::Arc, time::Duration};
+use std::{
+    net::{Ipv4Addr, SocketAddr},
+    path::PathBuf,
+    sync::Arc,
+    time::Duration,
+};
 
 use anyhow::Result;
 use batchd_core::platform;
@@ -8,6 +13,7 @@ use batchd_models::{Encoder, Task};
 use sd_notify::NotifyState;
 use tokio::{
     signal::unix::{Signal, SignalKind, signal},
+    task::spawn_blocking,
     time::timeout,
 };
 
@@ -16,7 +22,7 @@ use crate::{
     config::{Config, Overrides},
     control::Control,
     history::History,
-    ledger::{DiskLedger, Ledger},
+    ledger::{Broker, DiskLedger, Fleet, Ledger},
     logging,
     node::Node,
     pool, routes,
@@ -52,13 +58,8 @@ async fn serve(config: Config, file: Option<PathBuf>, overrides: Overrides) -> R
     let server = Server::start(&config, routes::router(gate.clone()), history.clone()).await?;
 
     let address = server.address;
-    let start = move || {
-        let store = Store::open(config.state_dir.as_deref(), address, config.listen.0.ends_with(":0"))?;
-        let node = Arc::new(Node::start(&config, history)?);
-        DiskLedger::start(store, node, &config)
-    };
-    let ledger: Arc<dyn Ledger> = tokio::select! {
-        ledger = tokio::task::spawn_blocking(start) => ledger??,
+    let ledger = tokio::select! {
+        ledger = start(config, address, history) => ledger?,
         () = signals.next() => return Ok(()),
     };
     let control = gate.get_or_init(|| Control::new(ledger.clone(), server.clone(), file, overrides));
@@ -91,6 +92,22 @@ async fn serve(config: Config, file: Option<PathBuf>, overrides: Overrides) -> R
     Ok(())
 }
 
+/// The store or the broker comes first, so that its refusal does not wait for a download.
+async fn start(config: Config, address: SocketAddr, history: Arc<History>) -> Result<Arc<dyn Ledger>> {
+    if !config.fleet.is_joined() {
+        let start = move || {
+            let store = Store::open(config.state_dir.as_deref(), address, config.listen.0.ends_with(":0"))?;
+            DiskLedger::start(store, Arc::new(Node::start(&config, history)?), &config)
+        };
+        return Ok(spawn_blocking(start).await??);
+    }
+    let broker = Broker::connect(&config.fleet).await?;
+    let by_host = || format!("{}:{}", rustix::system::uname().nodename().to_string_lossy(), address.port());
+    let name = Arc::<str>::from(config.fleet.node_name.clone().unwrap_or_else(by_host));
+    let node = Node { name: Some(name.clone()), ..spawn_blocking(move || Node::start(&config, history)).await?? };
+    Ok(Fleet::join(broker, node.into(), name).await)
+}
+
 async fn shut_down(server: &Server, ledger: &dyn Ledger, grace: Duration) {
     let node = ledger.node();
     ledger.close();
@@ -105,7 +122,7 @@ async fn shut_down(server: &Server, ledger: &dyn Ledger, grace: Duration) {
     }
     ledger.put_all_back();
     // None of these may hold up the exit: the disk, a processor or a client may each be stuck.
-    let _ = tokio::task::spawn_blocking(move || node.runtime.stop(STEP_TIME)).await;
+    let _ = spawn_blocking(move || node.runtime.stop(STEP_TIME)).await;
     let _ = timeout(STEP_TIME, server.all_closed()).await;
     let _ = timeout(STEP_TIME, ledger.stop()).await;
 }
@@ -116,18 +133,22 @@ fn greeting(server: &Server, node: &Node) -> String {
     if address.ip().is_unspecified() {
         reachable.set_ip(Ipv4Addr::LOCALHOST.into());
     }
-    let named = node.catalog.names.values().next().expect("a configuration has a model");
-    let (route, input) = match &named.kind {
-        Kind::BuiltIn { model, .. } => match (&model.encoder, model.task()) {
+    let named = node.catalog.names.values().next();
+    let (route, input) = match named.map(|named| &named.kind) {
+        None => ("requests", None),
+        Some(Kind::BuiltIn { model, .. }) => match (&model.encoder, model.task()) {
             (Encoder::Image(_), _) => ("infer", Some(r#"{"image": "A_FILE_IN_BASE64"}"#.into())),
             (_, Task::Embedding) => ("embeddings", None),
             (_, Task::Reranking) => ("infer", Some(r#"[["What is a heron?", "A wading bird."]]"#.into())),
             (_, Task::Classification) => ("infer", None),
         },
-        Kind::Function(function) => ("infer", function.example.as_ref().map(|example| format!("[{example}]"))),
-        Kind::Pipeline(_) => ("infer", None),
+        Some(Kind::Function(function)) => ("infer", function.example.as_ref().map(|example| format!("[{example}]"))),
+        Some(Kind::Pipeline(_)) => ("infer", None),
     };
-    let (model, input) = (serde_json::json!(named.name), input.unwrap_or(r#""Hello, world""#.into()));
+    let (model, input) = (
+        serde_json::json!(named.map_or("A_MODEL_OF_THE_FLEET", |named| &named.name)),
+        input.unwrap_or(r#""Hello, world""#.into()),
+    );
     let body = format!(r#"{{"model": {model}, "input": {input}}}"#).replace('\'', r"'\''");
     let scheme = if access.tls.is_some() { "https" } else { "http" };
     let key = if access.has_key() { r#" -H "Authorization: Bearer $BATCHD_API_KEY""# } else { "" };

@@ -2,6 +2,7 @@
 //! node, and in JetStream for a fleet.
 
 mod disk;
+mod fleet;
 mod rules;
 
 use std::{
@@ -16,10 +17,12 @@ use async_trait::async_trait;
 use axum::body::Bytes;
 use batchd_core::{Code, Error, State};
 use futures_util::future::BoxFuture;
-use parking_lot::RwLock;
 
-pub use self::disk::DiskLedger;
-use crate::{answer::Ending, budget::Reservation, node::Node, prepare::Admitted, store::Load};
+pub use self::{
+    disk::DiskLedger,
+    fleet::{Broker, Fleet},
+};
+use crate::{answer::Ending, budget::Reservation, node::Node, prepare::Admitted, status::FleetStatus, store::Load};
 
 /// Each request's ID and state.
 pub type Receipts = Vec<(Arc<str>, State)>;
@@ -47,6 +50,8 @@ pub trait Ledger: Send + Sync {
 
     fn status(&self) -> LedgerStatus;
 
+    fn fleet(&self) -> Option<FleetStatus>;
+
     fn check_health(&self) -> Result<(), Error>;
 
     /// By model that is not served, the stored requests that wait for it.
@@ -63,16 +68,10 @@ pub trait Ledger: Send + Sync {
 
     async fn stop(&self);
 
-    fn current(&self) -> &RwLock<Arc<Node>>;
-
     /// The one that new requests go to.
-    fn node(&self) -> Arc<Node> {
-        self.current().read().clone()
-    }
+    fn node(&self) -> Arc<Node>;
 
-    fn set_node(&self, node: Arc<Node>) {
-        let _before = std::mem::replace(&mut *self.current().write(), node);
-    }
+    fn set_node(&self, node: Arc<Node>);
 }
 
 /// One call's requests.
@@ -85,7 +84,7 @@ pub struct Submitted<'a> {
 }
 
 impl Submitted<'_> {
-    fn check_each<T>(&self, check: impl Fn(&str) -> Result<T, Error>) -> Result<Vec<T>, Error> {
+    fn check_each<T>(&self, mut check: impl FnMut(&str) -> Result<T, Error>) -> Result<Vec<T>, Error> {
         let check_one = |(position, body): (usize, &&str)| check(body).map_err(in_request(self.is_array, position));
         self.bodies.iter().enumerate().map(check_one).collect()
     }

@@ -1,17 +1,23 @@
-//! The limits and the refusals that both ledgers have.
+//! What both ledgers do alike: their limits and refusals, and the way from a stored body to a stored answer.
 
-use std::{sync::Arc, time::Instant};
+use std::{collections::BTreeMap, sync::Arc, time::Instant};
 
-use batchd_core::{Code, Error, by_deadline};
+use batchd_core::{Code, Error, Few, ModelId, Plan, by_deadline};
 use tokio::sync::SetOnce;
 
+use super::LedgerStatus;
 use crate::{
-    answer::Ending,
+    admission::Demand,
+    answer::{Ending, Names, effort},
     budget::Reservation,
     catalog::{Kind, NamedModel},
+    history::{Subject, Work},
+    json::parse_object,
     node::Node,
-    prepare::Admitted,
+    pool::by_size,
+    prepare::{About, Admitted, Ask},
     store::MOST_ROW_BYTES,
+    value::{Input, Outcome, Output},
 };
 
 /// One drain stops after about this many bytes of results.
@@ -21,11 +27,61 @@ const COLLECT_BYTES: u64 = 256 << 20;
 /// A request fails once a daemon or a processor has died this often while it was started.
 pub const MOST_DEATHS: u32 = 5;
 
+pub fn queues_of(model: &NamedModel) -> Few<ModelId> {
+    match &model.kind {
+        Kind::Pipeline(pipeline) => pipeline.steps().iter().filter_map(|step| step.model.id()).collect(),
+        _ => model.id().into_iter().collect(),
+    }
+}
+
 /// The cost that should be started, to fill every batch.
 pub fn appetite(node: &Node, model: &NamedModel) -> u64 {
-    match &model.kind {
-        Kind::Pipeline(pipeline) => pipeline.steps().iter().map(|step| appetite(node, &step.model)).sum(),
-        _ => model.id().map_or(0, |id| node.runtime.appetite(id)),
+    queues_of(model).into_iter().map(|id| node.runtime.appetite(id)).sum()
+}
+
+/// By model that this node lacks, the requests that wait.
+pub fn not_served(node: &Node, LedgerStatus { unstarted, .. }: LedgerStatus) -> BTreeMap<String, u64> {
+    let waiting = unstarted.into_iter().map(|(model, load)| (model.to_string(), load.requests));
+    waiting.filter(|(model, requests)| *requests > 0 && !node.catalog.names.contains_key(model)).collect()
+}
+
+pub async fn prepare_stored(
+    node: Arc<Node>,
+    Names { id, model, .. }: Names,
+    body: Arc<str>,
+    began: Instant,
+) -> Result<(Demand, About, Plan<Input, Output>), Error> {
+    by_size(body.len(), move || {
+        // Where it named no model, the only one may since have been joined by others.
+        let checked =
+            Ask { id: Some(id), model: Some(model.to_string()), ..parse_object(&body)? }.check(&node, began)?;
+        let demand = checked.demand.clone();
+        checked.prepare(&node, None).map(|(about, plan)| (demand, about, plan))
+    })
+    .await
+}
+
+/// An ending to be stored, and what the history is to be told of it.
+pub struct Concluded {
+    pub ending: Ending,
+    pub work: Result<Work, Error>,
+}
+
+impl Concluded {
+    pub fn failed(names: &Names, error: Error) -> Self {
+        Self { ending: names.failed(&error), work: Err(error) }
+    }
+
+    pub fn record(&self, node: &Node, names: &Names, began: Instant) {
+        Subject::named(node, names, began).record(node, self.work.as_ref());
+    }
+}
+
+pub async fn conclude(about: About, outcome: Outcome) -> Concluded {
+    let (names, work) = (Names::of(&about), outcome.as_ref().map(Work::of).map_err(Error::clone));
+    match by_size(effort(outcome.as_ref()), move || Ending::new(&about, &outcome)).await {
+        ending if ending.answer.len() > MOST_ROW_BYTES => Concluded::failed(&names, too_large_to_store("answer")),
+        ending => Concluded { ending, work },
     }
 }
 

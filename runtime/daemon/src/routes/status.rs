@@ -25,7 +25,7 @@ pub async fn health(Ready { node, ledger }: Ready) -> Result<Response, Refusal> 
 /// Models, devices, processors, the queue and the store.
 #[utoipa::path(get, path = "/v1/status", responses((status = 200, body = Object)))]
 pub async fn status(Ready { node, ledger }: Ready) -> Response {
-    json(&Status::take(&node, &*ledger))
+    json(&Status::take_with_fleet(&node, &*ledger))
 }
 
 /// The configuration in force, as TOML, without secrets.
@@ -37,6 +37,6 @@ pub async fn config(Ready { node, .. }: Ready) -> String {
 /// Metrics in Prometheus's text format.
 #[utoipa::path(get, path = "/metrics", responses((status = 200, body = String)))]
 pub async fn metrics(Ready { node, ledger }: Ready) -> Response {
-    let text = metrics::exposition(&Status::take(&node, &*ledger), &node.history);
+    let text = metrics::exposition(&Status::take_with_fleet(&node, &*ledger), &node.history);
     ([(header::CONTENT_TYPE, metrics::CONTENT_TYPE)], text).into_response()
 }

@@ -1,5 +1,6 @@
 //! A picture of the node. `/v1/status` is its JSON, and the metrics, the history and `batchd status` are read from it.
 
+mod fleet;
 mod models;
 mod take;
 
@@ -13,6 +14,7 @@ use batchd_core::{
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+pub use self::fleet::{FleetNode, FleetQueue, FleetStatus};
 use crate::{
     config::Device,
     devices::Obstacle,
@@ -36,6 +38,8 @@ pub struct Status {
     pub queue: Waiting,
     pub results: Results,
     pub store: Store,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub fleet: Option<FleetStatus>,
 }
 
 #[derive(Serialize, Deserialize)]

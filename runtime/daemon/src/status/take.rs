@@ -29,6 +29,10 @@ impl Status {
         Err(Error::new(Code::Unavailable, message))
     }
 
+    pub fn take_with_fleet(node: &Node, ledger: &dyn Ledger) -> Self {
+        Self { fleet: ledger.fleet(), ..Self::take(node, ledger) }
+    }
+
     pub fn take(node: &Node, ledger: &dyn Ledger) -> Self {
         let (stored, status, placement) = (ledger.status(), node.runtime.status(), &node.placement);
         let sample = |record: &DeviceRecord| Some(node.gpu_watches[&record.gpu.as_ref()?.uuid].sample());
@@ -71,6 +75,7 @@ impl Status {
             },
             results: Results { stored: stored.results, bytes: stored.bytes },
             store: Store { folder: stored.folder, unfinished: stored.unfinished, fault: stored.fault },
+            fleet: None,
         }
     }
 }

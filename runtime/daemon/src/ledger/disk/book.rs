@@ -11,12 +11,11 @@ use tokio::sync::SetOnce;
 
 use super::{DiskLedger, Ledger, Order, rules};
 use crate::{
-    answer::{Ending, Names, effort},
+    answer::{Ending, Names},
     budget::Reservation,
     history::{Subject, Work},
-    pool::by_size,
     prepare::About,
-    store::{self, Digest, Index, MOST_ROW_BYTES, Totals},
+    store::{self, Digest, Index, Totals},
     value::Outcome,
 };
 
@@ -166,12 +165,7 @@ impl DiskLedger {
     }
 
     pub(super) async fn conclude(&self, live: Arc<Live>, about: About, outcome: Outcome) {
-        let mut work = outcome.as_ref().map(Work::of).map_err(Error::clone);
-        let mut ending = by_size(effort(outcome.as_ref()), move || Ending::new(&about, &outcome)).await;
-        if ending.answer.len() > MOST_ROW_BYTES {
-            let error = rules::too_large_to_store("answer");
-            (ending, work) = (live.names.failed(&error), Err(error));
-        }
+        let rules::Concluded { ending, work } = rules::conclude(about, outcome).await;
         self.end(&mut self.book.lock(), &live, ending, work.as_ref());
     }
 }

@@ -88,7 +88,7 @@ pub struct Draft {
     /// These have ended without leaving the store.
     failed: Vec<(Names, Error)>,
     /// These begin to run, each from its body.
-    pub started: Vec<(Arc<Live>, Vec<u8>)>,
+    pub started: Vec<(Arc<Live>, Arc<str>)>,
     /// Those of them that a caller has started, which later orders of the same transaction may meet.
     pub joined: HashMap<Arc<str>, Arc<Live>>,
 }

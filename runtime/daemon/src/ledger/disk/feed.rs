@@ -19,10 +19,7 @@ use super::{
 };
 use crate::{
     admission::Demand,
-    json::parse_object,
     node::Node,
-    pool::by_size,
-    prepare::Ask,
     store::{LaneKey, Waiting, since_1970},
 };
 
@@ -61,18 +58,10 @@ impl DiskLedger {
         }
     }
 
-    pub(super) async fn run_stored(self: Arc<Self>, mut node: Arc<Node>, live: Arc<Live>, body: Vec<u8>) {
-        let body = Arc::new(body);
+    pub(super) async fn run_stored(self: Arc<Self>, mut node: Arc<Node>, live: Arc<Live>, body: Arc<str>) {
         loop {
-            let (own_node, own_body, names, began) = (node.clone(), body.clone(), live.names.clone(), live.began);
-            let prepare = move || {
-                // Where it named no model, the only one may since have been joined by others.
-                let (id, model, body) =
-                    (Some(names.id), Some(names.model.to_string()), String::from_utf8_lossy(&own_body));
-                let checked = Ask { id, model, ..parse_object(&body)? }.check(&own_node, began)?;
-                Ok((checked.demand.clone(), checked.prepare(&own_node, None)?))
-            };
-            let (demand, (about, plan)) = match by_size(body.len(), prepare).await {
+            let prepared = rules::prepare_stored(node.clone(), live.names.clone(), body.clone(), live.began);
+            let (demand, about, plan) = match prepared.await {
                 Ok(prepared) => prepared,
                 Err(error) => return self.fail(&mut self.book.lock(), &live, error),
             };
@@ -160,7 +149,7 @@ impl Clerk {
         self.store.mark_started(&request)?;
         let terms = Terms { deadline: request.deadline.and_then(to_instant), patient: true };
         let live = Live::new(request.names, Some(request.digest), terms, None, Instant::now());
-        self.draft.started.push((live.clone(), body));
+        self.draft.started.push((live.clone(), String::from_utf8_lossy(&body).into()));
         Ok(Some(live))
     }
 

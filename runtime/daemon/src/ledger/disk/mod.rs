@@ -35,6 +35,7 @@ use crate::{
     lease::Runtime,
     node::Node,
     prepare::Admitted,
+    status::FleetStatus,
     store::{Folder, Store, since_1970},
 };
 
@@ -163,16 +164,17 @@ impl Ledger for DiskLedger {
         }
     }
 
+    fn fleet(&self) -> Option<FleetStatus> {
+        None
+    }
+
     /// A full disk leaves it healthy, since callers must still reach it to take their results.
     fn check_health(&self) -> Result<(), Error> {
         self.book.lock().fault.as_ref().filter(|fault| fault.is_damage).map_or(Ok(()), |fault| Err(fault.error.clone()))
     }
 
     fn stranded(&self) -> BTreeMap<String, u64> {
-        let (node, unstarted) = (self.node(), self.status().unstarted.into_iter());
-        let stranded =
-            unstarted.filter(|(model, load)| load.requests > 0 && !node.catalog.names.contains_key(&**model));
-        stranded.map(|(model, load)| (model.to_string(), load.requests)).collect()
+        rules::not_served(&self.node(), self.status())
     }
 
     fn close(&self) {
@@ -200,7 +202,11 @@ impl Ledger for DiskLedger {
         let _ = stopped.await;
     }
 
-    fn current(&self) -> &RwLock<Arc<Node>> {
-        &self.node
+    fn node(&self) -> Arc<Node> {
+        self.node.read().clone()
+    }
+
+    fn set_node(&self, node: Arc<Node>) {
+        let _before = std::mem::replace(&mut *self.node.write(), node);
     }
 }

@@ -1,0 +1,137 @@
+//! Bytes in the broker: messages of the data stream, and objects for what is too large for those.
+
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use async_nats::jetstream::{
+    ErrorCode,
+    object_store::{GetErrorKind, ObjectMetadata},
+    response::Response,
+    stream::RawMessageErrorKind,
+};
+use axum::body::Bytes;
+use base64::{Engine, engine::general_purpose::URL_SAFE};
+use futures_util::TryStreamExt;
+use serde::de::IgnoredAny;
+use serde_json::json;
+use tokio::{io::AsyncReadExt, time::timeout};
+
+use super::{
+    broker::{ANSWER_TIME, Broker},
+    format::{Blob, BlobId},
+};
+
+/// Calls to the broker that one job has on their way.
+pub const AT_ONCE: usize = 32;
+/// A replica that is catching up lacks what the others have, so a blob is looked for this often before it counts as lost.
+const LOOKS: u32 = 5;
+const LOOK_INTERVAL: Duration = Duration::from_millis(500);
+const CHUNK_BYTES: usize = 512 << 10;
+/// An object whose upload has stood still for this long has lost its writer.
+const ABANDONED_AFTER: Duration = Duration::from_hours(1);
+
+impl Broker {
+    pub async fn put_blob(&self, bytes: Bytes) -> Result<Blob> {
+        let (checksum, is_object) = (crc32fast::hash(&bytes), bytes.len() > self.most_message_bytes());
+        let id = self.store(self.subject("data"), if is_object { Bytes::new() } else { bytes.clone() }).await?;
+        if is_object {
+            self.put_object(id.to_string(), &bytes).await?;
+        }
+        Ok(Blob { id, bytes: bytes.len() as u64, checksum, is_object })
+    }
+
+    /// `None` means that it is gone or damaged.
+    pub async fn get_blob(&self, Blob { id, checksum, is_object, .. }: Blob) -> Result<Option<Bytes>> {
+        let (data, is_whole) = (&self.streams()?.data, |bytes: &Bytes| crc32fast::hash(bytes) == checksum);
+        for _ in 0..LOOKS {
+            let bytes = if is_object {
+                self.get_object(&id.to_string()).await?
+            } else if let Some(message) = data.direct_get(id).await.ok().filter(|message| is_whole(&message.payload)) {
+                // Any replica answers that, and only the leader the next.
+                return Ok(Some(message.payload));
+            } else {
+                match data.get_raw_message(id).await {
+                    Err(error) if error.kind() == RawMessageErrorKind::NoMessageFound => None,
+                    message => Some(message?.payload),
+                }
+            };
+            if let Some(bytes) = bytes.filter(is_whole) {
+                return Ok(Some(bytes));
+            }
+            tokio::time::sleep(LOOK_INTERVAL).await;
+        }
+        Ok(None)
+    }
+
+    pub async fn delete_blob(&self, id: BlobId, is_object: bool) -> Result<()> {
+        if is_object {
+            self.delete_object(&id.to_string()).await?;
+        }
+        // The library's own call has the server overwrite the bytes first, which rewrites a whole block of its file.
+        let subject = format!("STREAM.MSG.DELETE.{}", self.streams()?.data.cached_info().config.name);
+        let is_gone = |code| [ErrorCode::SEQUENCE_NOT_FOUND, ErrorCode::STREAM_MESSAGE_DELETE_FAILED].contains(&code);
+        match self.jetstream.request(subject, &json!({"seq": id, "no_erase": true})).await? {
+            Response::Err { error } if !is_gone(error.error_code()) => bail!(error),
+            Response::<IgnoredAny>::Ok(_) | Response::Err { .. } => Ok(()),
+        }
+    }
+
+    pub async fn put_object(&self, name: String, mut bytes: &[u8]) -> Result<()> {
+        let chunk_size = Some(CHUNK_BYTES.min(self.most_message_bytes()));
+        self.streams()?.objects.put(ObjectMetadata { name, chunk_size, ..Default::default() }, &mut bytes).await?;
+        Ok(())
+    }
+
+    pub async fn get_object(&self, name: &str) -> Result<Option<Bytes>> {
+        let mut object = match self.streams()?.objects.get(name).await {
+            Err(error) if error.kind() == GetErrorKind::NotFound => return Ok(None),
+            object => object?,
+        };
+        let mut bytes = Vec::with_capacity(object.info().size + 1);
+        // The library would wait for ever for chunks that have been deleted.
+        while timeout(2 * ANSWER_TIME, object.read_buf(&mut bytes)).await?? > 0 {}
+        Ok(Some(bytes.into()))
+    }
+
+    /// The library's own call leaves a marker for ever.
+    pub async fn delete_object(&self, name: &str) -> Result<()> {
+        let (streams, bucket) = (self.streams()?, self.bucket());
+        if let Ok(info) = streams.objects.info(name).await {
+            streams.chunks.purge().filter(format!("$O.{bucket}.C.{}", info.nuid)).await?;
+        }
+        streams.chunks.purge().filter(format!("$O.{bucket}.M.{}", URL_SAFE.encode(name))).await?;
+        Ok(())
+    }
+
+    /// The last words of the object store's subjects for names (`M`) or for chunks (`C`).
+    async fn object_subjects(&self, kind: char) -> Result<Vec<String>> {
+        let (streams, prefix) = (self.streams()?, format!("$O.{}.{kind}.", self.bucket()));
+        let subjects = streams.chunks.info_with_subjects(format!("{prefix}*")).await?;
+        Ok(subjects.map_ok(|(subject, _)| subject[prefix.len()..].to_owned()).try_collect().await?)
+    }
+
+    pub async fn object_names(&self) -> Result<Vec<String>> {
+        let name = |word: &String| String::from_utf8(URL_SAFE.decode(word).ok()?).ok();
+        Ok(self.object_subjects('M').await?.iter().filter_map(name).collect())
+    }
+
+    /// An object gets its name last, so a writer that dies leaves chunks with none.
+    pub async fn delete_abandoned_chunks(&self, now: Duration) -> Result<()> {
+        let (streams, mut uploads) = (self.streams()?, self.object_subjects('C').await?);
+        let names = self.object_names().await?;
+        if uploads.len() <= names.len() {
+            return Ok(());
+        }
+        for name in names {
+            let upload = streams.objects.info(name).await?.nuid;
+            uploads.retain(|other| *other != upload);
+        }
+        for subject in uploads.iter().map(|upload| format!("$O.{}.C.{upload}", self.bucket())) {
+            let written = streams.chunks.get_last_raw_message_by_subject(&subject).await?.time.unix_timestamp();
+            if Duration::from_secs(written as u64) + ABANDONED_AFTER < now {
+                streams.chunks.purge().filter(subject).await?;
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,223 @@
+//! The connection to NATS, and the streams and subjects that a fleet has there.
+
+use std::{path::PathBuf, sync::Arc, time::Duration};
+
+use anyhow::{Context, Result, ensure};
+use async_nats::{
+    Client, ConnectErrorKind, ConnectOptions, Event, ServerAddr,
+    jetstream::{
+        self, ErrorCode,
+        context::{ContextBuilder, CreateStreamErrorKind},
+        object_store::{self, ObjectStore},
+        stream::{self, RetentionPolicy, Stream},
+    },
+};
+use parking_lot::RwLock;
+use percent_encoding::percent_decode_str;
+use tokio::sync::Notify;
+
+use super::format::{FORMAT, Holds, Lane};
+use crate::config::{FleetConfig, read_text};
+
+pub const ANSWER_TIME: Duration = Duration::from_secs(3);
+/// A server that leaves two of these unanswered is given up for another.
+const PING_INTERVAL: Duration = Duration::from_secs(2);
+const LONGEST_RECONNECT_PAUSE: Duration = Duration::from_millis(500);
+const USUAL_REPLICAS: usize = 3;
+/// A message leaves this much of the broker's limit to what goes with it.
+const ENVELOPE_BYTES: usize = 1024;
+/// Larger messages hold up all others, whatever the broker allows.
+const MOST_MESSAGE_BYTES: usize = 1 << 20;
+
+pub struct Broker {
+    pub client: Client,
+    pub jetstream: jetstream::Context,
+    name: String,
+    replicas: Option<usize>,
+    streams: RwLock<Option<Arc<Streams>>>,
+    /// That messages may have been missed.
+    pub interrupted: Arc<Notify>,
+}
+
+pub struct Streams {
+    /// Commands, in the one order that all nodes see.
+    pub log: Stream,
+    /// Inputs and answers.
+    pub data: Stream,
+    /// A ticket for each parcel that has work left.
+    pub work: Stream,
+    /// Blobs that are too large for a message, and snapshots.
+    pub objects: ObjectStore,
+    pub chunks: Stream,
+}
+
+async fn options(config: &FleetConfig, addresses: &[ServerAddr]) -> Result<ConnectOptions> {
+    let secret =
+        |file: &PathBuf| read_text(file).map(|text| text.trim().to_owned()).with_context(|| file.display().to_string());
+    let mut options = ConnectOptions::new().name("batchd").ping_interval(PING_INTERVAL).connection_timeout(ANSWER_TIME);
+    let decoded = |text| percent_decode_str(text).decode_utf8_lossy().into_owned();
+    match addresses.iter().find_map(|address| Some((address.username()?, address.password()))) {
+        Some((user, Some(password))) => options = options.user_and_password(decoded(user), decoded(password)),
+        Some((token, None)) => options = options.token(decoded(token)),
+        None => {}
+    }
+    if let Some((user, file)) = config.user.clone().zip(config.password_file.as_ref()) {
+        options = options.user_and_password(user, secret(file)?);
+    }
+    if let Some(file) = &config.token_file {
+        options = options.token(secret(file)?);
+    }
+    if let Some(file) = &config.credentials_file {
+        options = match secret(file)? {
+            seed if seed.starts_with("SU") => options.nkey(seed),
+            text => options.credentials(&(text + "\n")).with_context(|| file.display().to_string())?,
+        };
+    }
+    for file in [&config.ca_cert, &config.client_cert, &config.client_key].into_iter().flatten() {
+        secret(file)?;
+        options = options.require_tls(true);
+    }
+    if let Some(file) = config.ca_cert.clone() {
+        options = options.add_root_certificates(file);
+    }
+    if let Some((cert, key)) = config.client_cert.clone().zip(config.client_key.clone()) {
+        options = options.add_client_certificate(cert, key);
+    }
+    Ok(options)
+}
+
+impl Broker {
+    /// A server that refuses this node is an error. One that cannot be reached is tried for ever.
+    pub async fn connect(config: &FleetConfig) -> Result<Self> {
+        let servers = config.nats.as_ref().context("no NATS server is named")?;
+        let (addresses, interrupted) = (servers.addresses()?, Arc::new(Notify::new()));
+        let options = async || {
+            let interrupted = interrupted.clone();
+            let on_event = move |event| {
+                if matches!(event, Event::Connected | Event::SlowConsumer(_)) {
+                    interrupted.notify_waiters();
+                }
+                std::future::ready(())
+            };
+            let pause = |tries: usize| {
+                LONGEST_RECONNECT_PAUSE.min(Duration::from_millis(50) * (tries.min(100) as u32).saturating_sub(1))
+            };
+            anyhow::Ok(options(config, &addresses).await?.event_callback(on_event).reconnect_delay_callback(pause))
+        };
+        let client = match options().await?.connect(&addresses).await {
+            Err(error) if is_passing(&error) => {
+                tracing::warn!(?servers, "cannot reach NATS, and will keep trying: {error}");
+                options().await?.retry_on_initial_connect().connect(&addresses).await
+            }
+            connected => connected,
+        };
+        let client = client.map_err(|error| anyhow::anyhow!("cannot join the fleet at {servers:?}: {error}"))?;
+        Ok(Self {
+            jetstream: ContextBuilder::new().timeout(ANSWER_TIME).ack_timeout(ANSWER_TIME).build(client.clone()),
+            client,
+            name: config.name.clone(),
+            replicas: config.replicas.map(|replicas| replicas.get().into()),
+            streams: RwLock::default(),
+            interrupted,
+        })
+    }
+
+    pub fn is_connected(&self) -> bool {
+        self.client.connection_state() == async_nats::connection::State::Connected
+    }
+
+    pub fn most_message_bytes(&self) -> usize {
+        self.client.max_payload().min(MOST_MESSAGE_BYTES).saturating_sub(ENVELOPE_BYTES).max(1)
+    }
+
+    pub fn subject(&self, rest: &str) -> String {
+        format!("{}.{rest}", self.name)
+    }
+
+    /// A model's name is the user's text, and may have the dots and stars that NATS reads.
+    pub fn queue_of(Lane { model, holds }: &Lane) -> String {
+        let model = &blake3::hash(model.as_bytes()).to_hex()[..16];
+        match holds {
+            Holds::Requests { size_class } => format!("{model}-{size_class}"),
+            Holds::Pieces { fingerprint } => format!("{model}-{fingerprint}"),
+        }
+    }
+
+    pub fn tickets_of(&self, lane: &Lane) -> String {
+        self.subject(&format!("work.{}", Self::queue_of(lane)))
+    }
+
+    /// It gives the message's number, once a majority of the replicas have it.
+    pub async fn store(&self, subject: String, bytes: axum::body::Bytes) -> Result<u64> {
+        Ok(self.jetstream.publish(subject, bytes).await?.await?.sequence)
+    }
+
+    /// As they were last opened.
+    pub fn streams(&self) -> Result<Arc<Streams>> {
+        self.streams.read().clone().context("its streams have not been opened")
+    }
+
+    pub fn bucket(&self) -> &str {
+        &self.name
+    }
+
+    /// It makes those that are missing.
+    pub async fn open_streams(&self) -> Result<Arc<Streams>> {
+        ensure!(self.is_connected(), "there is no connection");
+        let config = |role: &str, subjects, num_replicas| stream::Config {
+            name: format!("{}-{role}", self.name),
+            description: Some(FORMAT.into()),
+            subjects: vec![self.subject(subjects)],
+            num_replicas,
+            ..Default::default()
+        };
+        let log = match self
+            .jetstream
+            .get_or_create_stream(config("log", "log", self.replicas.unwrap_or(USUAL_REPLICAS)))
+            .await
+        {
+            Err(error) if self.replicas.is_none() && is_one_server(&error.kind()) => {
+                self.jetstream.get_or_create_stream(config("log", "log", 1)).await
+            }
+            opened => opened,
+        };
+        let log = log.map_err(|error| {
+            let advice = match error.kind() {
+                CreateStreamErrorKind::JetStream(cause)
+                    if cause.code() < 500 || cause.error_code() == ErrorCode::INSUFFICIENT_RESOURCES =>
+                {
+                    "; a cluster of under three servers needs `replicas` in [fleet]"
+                }
+                CreateStreamErrorKind::JetStreamUnavailable => "; is nats-server running with -js?",
+                _ => "",
+            };
+            anyhow::anyhow!("{error}{advice}")
+        })?;
+        let stream::Config { name, description, num_replicas, .. } = &log.cached_info().config;
+        ensure!(description.as_deref() == Some(FORMAT), "the stream {name} is {description:?}, and not {FORMAT:?}");
+
+        let data = stream::Config { allow_direct: true, ..config("data", "data", *num_replicas) };
+        let work = stream::Config { retention: RetentionPolicy::WorkQueue, ..config("work", "work.*", *num_replicas) };
+        let (data, work) =
+            tokio::try_join!(self.jetstream.get_or_create_stream(data), self.jetstream.get_or_create_stream(work))?;
+        let bucket =
+            object_store::Config { bucket: self.name.clone(), num_replicas: *num_replicas, ..Default::default() };
+        let objects = match self.jetstream.get_object_store(&self.name).await {
+            Ok(objects) => objects,
+            Err(_) => self.jetstream.create_object_store(bucket).await?,
+        };
+        let chunks = self.jetstream.get_stream(format!("OBJ_{}", self.name)).await?;
+        Ok(self.streams.write().insert(Arc::new(Streams { log, data, work, objects, chunks })).clone())
+    }
+}
+
+fn is_one_server(refusal: &CreateStreamErrorKind) -> bool {
+    matches!(refusal, CreateStreamErrorKind::JetStream(cause) if cause.error_code() == ErrorCode::STREAM_REPLICAS_NOT_SUPPORTED)
+}
+
+/// A certificate that is not trusted comes as invalid data.
+fn is_passing(error: &async_nats::ConnectError) -> bool {
+    let cause = std::error::Error::source(error).and_then(|cause| cause.downcast_ref::<std::io::Error>());
+    matches!(error.kind(), ConnectErrorKind::Dns | ConnectErrorKind::TimedOut | ConnectErrorKind::Io)
+        && cause.is_none_or(|cause| cause.kind() != std::io::ErrorKind::InvalidData)
+}

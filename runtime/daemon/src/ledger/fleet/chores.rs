@@ -1,0 +1,193 @@
+//! Upkeep. One node does most of it, as a rule, and each chore is safe when several do.
+
+use std::{
+    collections::BTreeMap,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use anyhow::Result;
+use futures_util::{StreamExt, stream};
+use tokio::time::{sleep, timeout};
+
+use super::{
+    Fleet,
+    blobs::AT_ONCE,
+    broker::Broker,
+    follow::{snapshot_name, snapshot_sequence},
+    format::{BlobId, Command, Holds, Millis, Outcome, encode},
+    roster::{BEAT, Offer},
+};
+use crate::pool::by_size;
+
+/// What falls due within this goes in one batch.
+const EXPIRY_GRAIN: Duration = Duration::from_millis(10);
+/// A caller who has just looked a result up can still read it.
+const GARBAGE_KEPT: Millis = 2000;
+const MOST_SWEPT: usize = 16_384;
+/// The log is cut once it is larger than this and than a snapshot would be, so that cutting takes linear time in all.
+const LEAST_LOG_BYTES: u64 = 4 << 20;
+const LOG_BYTES_A_REQUEST: u64 = 256;
+const OFFER_INTERVAL: Duration = Duration::from_hours(1);
+const ORPHAN_INTERVAL: Duration = Duration::from_mins(10);
+
+impl Fleet {
+    fn is_keeper(&self) -> bool {
+        self.roster.lock().keeper() == Some(self.id)
+    }
+
+    /// Deadlines and expiries take effect with the next batch, so one is written when they are due.
+    pub(super) async fn keep_time(self: Arc<Self>) {
+        let mut applied = self.applied.subscribe();
+        loop {
+            let due = self.index.lock().next_due().unwrap_or(Millis::MAX);
+            let is_first = self.roster.lock().keeper().is_none_or(|keeper| keeper == self.id);
+            let due = due.saturating_add(if is_first { 0 } else { BEAT.as_millis() as Millis / 4 });
+            match due.checked_sub(self.now()).filter(|&left| left > 0) {
+                Some(left) => _ = timeout(BEAT.min(Duration::from_millis(left)), applied.changed()).await,
+                None => _ = self.commit(Command::Nothing).await,
+            }
+            sleep(EXPIRY_GRAIN).await;
+        }
+    }
+
+    /// Tells the log of this node's models, so that the fleet knows them when no node is up.
+    pub(super) async fn renew_offers(self: Arc<Self>) {
+        let mut offered = BTreeMap::<Arc<str>, (Offer, Instant)>::new();
+        loop {
+            for (model, offer) in self.offers() {
+                let is_current = |(Offer { card, .. }, at): &(Offer, Instant)| {
+                    // What a function can do is learnt as it runs.
+                    let is_alike =
+                        card.appetite.abs_diff(offer.card.appetite) <= card.appetite / 2 || at.elapsed() < 10 * BEAT;
+                    card.fingerprint == offer.card.fingerprint && is_alike && at.elapsed() < OFFER_INTERVAL
+                };
+                let is_known = self.index.lock().facts.cards.contains_key(&model);
+                if !is_known || (offer.has_a_processor && !offered.get(&model).is_some_and(is_current)) {
+                    self.commit(Command::Offer { model: model.clone(), card: offer.card.clone() }).await;
+                    offered.insert(model, (offer, Instant::now()));
+                }
+            }
+            sleep(BEAT).await;
+        }
+    }
+
+    pub(super) async fn keep_house(self: Arc<Self>) {
+        let mut next_orphans = Instant::now();
+        loop {
+            sleep(BEAT).await;
+            self.watches.lock().retain(|_, watch| Arc::strong_count(watch) > 1);
+            if !self.is_keeper() {
+                continue;
+            }
+            self.forget_silent_callers().await;
+            let mut outcomes = vec![self.repin_orphaned_pieces().await, self.sweep().await, self.cut_log().await];
+            if next_orphans <= Instant::now() {
+                next_orphans = Instant::now() + ORPHAN_INTERVAL;
+                outcomes.push(self.delete_orphaned_objects().await);
+            }
+            outcomes
+                .into_iter()
+                .filter_map(Result::err)
+                .for_each(|cause| tracing::debug!(%cause, "a chore has failed"));
+        }
+    }
+
+    async fn forget_silent_callers(self: &Arc<Self>) {
+        let nodes = self.index.lock().calling_nodes();
+        for node in nodes.into_iter().filter(|&node| self.roster.lock().is_silent(node)) {
+            self.commit(Command::Forget(node)).await;
+        }
+    }
+
+    /// A request is served by one version of its model. Once no node has that, it starts again on another.
+    async fn repin_orphaned_pieces(self: &Arc<Self>) -> Result<()> {
+        let lanes = Vec::from_iter(
+            self.index.lock().lanes.iter().map(|(lane, backlog)| (lane.clone(), backlog.parcels.last().copied())),
+        );
+        for (lane, newest) in lanes.into_iter().filter(|(lane, _)| matches!(lane.holds, Holds::Pieces { .. })) {
+            let served = Vec::from_iter(
+                self.roster.lock().working_offers(&lane.model).map(|(_, offer)| offer.card.fingerprint.clone()),
+            );
+            // A node that has just reloaded may not have been heard yet.
+            let is_settled = newest.is_some_and(|(queued, _)| queued + 2 * (BEAT.as_millis() as Millis) < self.now());
+            if let Some(fingerprint) =
+                served.first().filter(|_| is_settled && !served.iter().any(|own| lane.holds.suits(own)))
+                && let Outcome::Numbers(parcels) =
+                    self.commit(Command::Repin { lane: lane.clone(), fingerprint: fingerprint.clone() }).await
+            {
+                tracing::info!(model = &*lane.model, pieces = parcels.len(), "requests start again on another version");
+                self.issue_tickets(parcels);
+                let work = &self.broker.streams()?.work;
+                work.purge().filter(self.broker.tickets_of(&lane)).await?;
+                work.delete_consumer(&Broker::queue_of(&lane)).await?;
+            }
+        }
+        Ok(())
+    }
+
+    async fn sweep(self: &Arc<Self>) -> Result<()> {
+        let (now, data) = (self.now(), &self.broker.streams()?.data);
+        let (garbage, first_wanted): (Vec<_>, _) = {
+            let facts = &self.index.lock().facts;
+            let old = facts.garbage.iter().filter(|(_, since)| *since + GARBAGE_KEPT <= now).map(|(&id, _)| id);
+            let garbage = Vec::from_iter(old.take(MOST_SWEPT).map(|id| (id, facts.objects.contains(&id))));
+            let others = facts
+                .garbage
+                .keys()
+                .enumerate()
+                .find(|&(place, id)| garbage.get(place).is_none_or(|swept| swept.0 != *id));
+            let firsts = [facts.blobs.keys().next(), facts.unnamed.keys().next(), others.map(|(_, id)| id)];
+            (garbage, firsts.into_iter().flatten().copied().fold(facts.last_blob + 1, u64::min))
+        };
+        // Results are mostly taken in order, and then one call deletes them all.
+        if garbage.first().is_some_and(|&(first, _)| first < first_wanted) {
+            data.purge().sequence(first_wanted).await?;
+        }
+        let delete = |(id, is_object): (BlobId, bool)| async move {
+            (id < first_wanted && !is_object || self.broker.delete_blob(id, is_object).await.is_ok()).then_some(id)
+        };
+        let swept: Vec<_> =
+            stream::iter(garbage).map(delete).buffered(AT_ONCE).filter_map(std::future::ready).collect().await;
+        if !swept.is_empty() {
+            self.commit(Command::Swept(swept)).await;
+        }
+        Ok(())
+    }
+
+    async fn cut_log(&self) -> Result<()> {
+        let log = &self.broker.streams()?.log;
+        let state = log.get_info().await?.state;
+        let snapshot = {
+            let index = self.index.lock();
+            let is_due = state.bytes > LEAST_LOG_BYTES.max(LOG_BYTES_A_REQUEST * index.requests() as u64);
+            let is_of_this_log = (state.first_sequence + 1..).contains(&index.facts.position.sequence);
+            (is_due && is_of_this_log).then(|| index.snapshot())
+        };
+        let Some(snapshot) = snapshot else { return Ok(()) };
+        let (sequence, size) = (snapshot.0.position.sequence, snapshot.1.len() * LOG_BYTES_A_REQUEST as usize);
+        self.broker.put_object(snapshot_name(sequence), &by_size(size, move || encode(&snapshot)).await).await?;
+        // Its last message stays, so that a node can tell that the snapshot belongs to this log.
+        log.purge().sequence(sequence).await?;
+        for name in self.broker.object_names().await? {
+            if snapshot_sequence(&name).is_some_and(|older| older < sequence) {
+                self.broker.delete_object(&name).await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Those whose writers died before they could name them in the log.
+    async fn delete_orphaned_objects(&self) -> Result<()> {
+        for name in self.broker.object_names().await? {
+            let is_orphan = |id| {
+                let index = self.index.lock();
+                !index.awaits(id) && !index.facts.objects.contains(&id)
+            };
+            if name.parse().is_ok_and(is_orphan) {
+                self.broker.delete_object(&name).await?;
+            }
+        }
+        self.broker.delete_abandoned_chunks(Duration::from_millis(self.now())).await
+    }
+}

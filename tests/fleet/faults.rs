@@ -1,0 +1,248 @@
+//! Nodes and brokers that die, freeze or lose their network.
+
+use std::{
+    collections::BTreeMap,
+    sync::atomic::{AtomicUsize, Ordering::SeqCst},
+    time::Duration,
+};
+
+use rustix::process::Signal;
+use serde_json::{Value, json};
+
+use crate::{nats::Cable, *};
+
+/// The first node is running the request `held`, which only the second could finish.
+fn held_by_the_first(nats: &Nats, first_url: &str) -> ([Scripted; 2], [Daemon; 2]) {
+    let scripts = [(); 2].map(|()| Scripted::new());
+    let first = function_at(first_url, &scripts[0], "");
+    first.submit(json!({"id": "held", "input": {"wait_for": "go"}}));
+    eventually("it ran", || first.state("held") == "running");
+    scripts[1].write("go", "");
+    let second = nats.function(&scripts[1], "");
+    (scripts, [first, second])
+}
+
+/// The second node finishes the request, and its result stands though the first comes back with its own.
+fn outlives(nats: &Nats, first_url: &str, set_broken: impl Fn(&Daemon, bool)) {
+    let (scripts, [first, second]) = held_by_the_first(nats, first_url);
+    set_broken(&first, true);
+    scripts[0].write("go", "");
+    let answer = second.result("held");
+    assert_eq!(answer["served_by"]["nodes"], json!([second.name()]));
+    second.await_nodes(1);
+
+    set_broken(&first, false);
+    second.await_nodes(2);
+    eventually("it rejoined", || first.get("/v1/requests/held").body == answer);
+    first.await_status("/queue/requests", 0);
+    assert_eq!(first.post("/v1/results", json!({})).expect(200)["results"], json!([answer]));
+}
+
+#[test]
+fn a_frozen_nodes_work_goes_to_another() {
+    let nats = Nats::one();
+    outlives(&nats, &nats.url(), |node, is_broken| node.signal(if is_broken { Signal::STOP } else { Signal::CONT }));
+}
+
+#[test]
+fn the_work_of_a_node_that_is_cut_off_goes_to_another() {
+    let nats = Nats::one();
+    let cable = Cable::to(&nats);
+    outlives(&nats, &cable.url, |_, is_broken| cable.set_cut(is_broken));
+}
+
+#[test]
+fn a_node_that_is_stopped_hands_its_work_back() {
+    let nats = Nats::one();
+    let (scripts, [mut first, second]) = held_by_the_first(&nats, &nats.url());
+    first.signal(Signal::TERM);
+    // What has begun may finish.
+    eventually("it withdrew", || second.status()["fleet"]["queues"][0]["nodes"] == 1);
+    scripts[0].write("go", "");
+    assert!(first.wait().success());
+    assert_eq!((second.state("held"), scripts[1].calls().len()), (json!("succeeded"), 0));
+    assert_eq!(second.status()["fleet"]["nodes"].as_array().unwrap().len(), 1);
+
+    let mut hasty = Daemon::spawn(scripts[0].command(&Scripted::model("g")).args([
+        "--nats",
+        &nats.url(),
+        "--shutdown-grace",
+        "1ms",
+    ]));
+    hasty.submit(json!({"id": "left", "model": "g", "input": {"wait_for": "later"}}));
+    eventually("it ran", || hasty.state("left") == "running");
+    hasty.signal(Signal::TERM);
+    assert!(hasty.wait().success());
+    assert_eq!(second.status()["queue"]["requests"], 1);
+}
+
+#[test]
+fn a_node_whose_device_is_suspended_or_whose_function_is_down_leaves_its_work_to_others() {
+    let (nats, scripts) = (Nats::one(), [(); 2].map(|()| Scripted::new()));
+    scripts[0].write("down", "");
+    let down = nats.function(&scripts[0], "");
+    down.submit((0..40).map(|number| json!({"input": number})).collect());
+    eventually("its function was down", || down.get("/health").status == 503);
+    let sound = nats.function(&scripts[1], "");
+    sound.await_status("/store/unfinished", 0);
+    let results = sound.post("/v1/results", json!({"take": true})).expect(200)["results"].take();
+    assert_eq!(results.as_array().unwrap().iter().filter(|result| result["state"] == "succeeded").count(), 40);
+
+    scripts[0].remove("down");
+    sound.post("/v1/admin/devices/cpu/suspend", json!({})).expect(200);
+    sound.submit(json!({"id": "later", "input": 1}));
+    assert_eq!(sound.result("later")["served_by"]["nodes"], json!([down.name()]));
+}
+
+#[test]
+fn a_long_batch_is_handed_out_once() {
+    let nats = Nats::one();
+    let (scripts, [first, second]) = held_by_the_first(&nats, &nats.url());
+    assert_eq!(second.get("/v1/requests/held?wait=12s").expect(200)["state"], "running");
+    assert_eq!(nats.stream("batchd-work")["consumer_detail"][0]["delivered"]["consumer_seq"], 1);
+    scripts[0].write("go", "");
+    assert_eq!(second.result("held")["served_by"]["nodes"], json!([first.name()]));
+    assert_eq!(scripts.map(|script| script.calls().len()), [1, 0]);
+}
+
+#[test]
+fn a_request_that_kills_its_nodes_fails_and_its_neighbours_do_not() {
+    let (nats, script) = (Nats::one(), Scripted::new());
+    let (gateway, mut node) = (nats.gateway(&[]), nats.function(&script, ""));
+    gateway.await_nodes(2);
+    let poison = json!({"kill_daemon": true});
+    gateway.submit(json!([{"id": "a", "input": 1}, {"id": "poison", "input": poison}, {"id": "b", "input": 2}]));
+    for _ in 0..5 {
+        node.wait();
+        node = Daemon::spawn(script.command(&Scripted::model("f")).args(["--nats", &nats.url()]));
+    }
+    assert_eq!(gateway.result("poison")["error"]["code"], "processor_crashed");
+    assert_eq!(["a", "b"].map(|id| gateway.result(id)["output"].take()), [json!([1]), json!([2])]);
+    assert_eq!(script.runs_of(&poison), 5);
+}
+
+#[test]
+fn work_whose_tickets_are_lost_is_queued_again() {
+    let (nats, script) = (Nats::one(), Scripted::new());
+    let (gateway, node) = (nats.gateway(&[]), nats.function(&script, ""));
+    eventually("the fleet knew the model", || {
+        gateway.post("/v1/requests", json!({"id": "first", "input": 0})).status == 202
+    });
+    gateway.result("first");
+    drop(node);
+    gateway.await_nodes(1);
+    gateway.submit(json!({"id": "a", "input": 1}));
+    eventually("it had a ticket", || nats.messages_in("batchd-work") == 1);
+    assert!(nats.call("STREAM.PURGE.batchd-work", "").contains(r#""purged":1"#));
+    let _node = nats.function(&script, "");
+    assert_eq!(gateway.result("a")["output"], json!([1]));
+}
+
+fn serves_alone(node: &Daemon) {
+    eventually("it refused", || node.post("/v1/requests", json!({"id": "maybe", "input": 1})).status == 503);
+    let refusal = node.post("/v1/requests", json!({"id": "refused", "input": 1}));
+    assert_eq!(refusal.headers["retry-after"], "1");
+    refusal.expect_error(503, "unavailable", "NATS");
+    node.get("/v1/requests/any").expect_error(503, "unavailable", "NATS");
+    for request in [json!({"input": 2}), json!({"input": 2, "id": "called"})] {
+        assert_eq!(node.infer(request), json!([2]));
+    }
+    node.get("/health").expect(200);
+}
+
+#[test]
+fn while_the_broker_is_away_local_routes_work_and_then_the_node_rejoins() {
+    let (mut nats, script) = (Nats::one(), Scripted::new());
+    let (node, gateway) = (nats.function(&script, ""), nats.gateway(&[]));
+    node.submit(json!([{"id": "done", "input": 0}, {"id": "running", "input": {"wait_for": "go"}}]));
+    eventually("it ran", || node.state("running") == "running");
+    nats.kill(0);
+    script.write("go", "");
+    serves_alone(&node);
+    eventually("the gateway was unhealthy", || gateway.get("/health").status == 503);
+    let late = Daemon::spawn(script.command(&Scripted::model("f")).args(["--nats", &nats.url()]));
+    serves_alone(&late);
+
+    nats.restart(0);
+    for node in [&node, &gateway, &late] {
+        node.await_status("/store/fault", Value::Null);
+        assert_eq!(["done", "running"].map(|id| node.result(id)["state"].take()), ["succeeded"; 2]);
+        node.get("/v1/requests/refused").expect(404);
+    }
+    assert_eq!(script.runs_of(&json!({"wait_for": "go"})), 1);
+
+    nats.signal(Signal::STOP);
+    serves_alone(&node);
+    nats.signal(Signal::CONT);
+    node.await_status("/store/fault", Value::Null);
+    node.submit(json!({"id": "after", "input": 3}));
+    assert_eq!(node.result("after")["output"], json!([3]));
+}
+
+#[test]
+fn nodes_start_afresh_on_a_broker_that_has_lost_its_disk() {
+    let (mut nats, script) = (Nats::one(), Scripted::new());
+    let node = nats.function(&script, "");
+    node.submit(json!({"id": "a", "input": 1}));
+    node.result("a");
+    nats.kill(0);
+    std::fs::remove_dir_all(nats.store(0)).unwrap();
+    nats.restart(0);
+    eventually("it took the ID anew", || node.post("/v1/requests", json!({"id": "a", "input": 2})).status == 202);
+    assert_eq!(node.result("a")["output"], json!([2]));
+}
+
+/// As a client would: it tries again after a 503.
+fn insist(node: &Daemon, path: &str, body: &Value) -> Value {
+    let mut reply = None;
+    eventually("the fleet answered", || reply.insert(node.post(path, body.clone())).status != 503);
+    reply.unwrap().expect(if path == "/v1/requests" { 202 } else { 200 })
+}
+
+#[test]
+fn twenty_thousand_requests_outlive_a_node_and_then_a_broker() {
+    const REQUESTS: usize = 20_000;
+    let mut nats = Nats::start(3, "");
+    let [first, second, doomed] = [(); 3].map(|()| nats.tiny(&[]));
+    assert_eq!(first.status()["fleet"]["replicas"], 3);
+    let words = ["a", "b", "c", "d", "e", "f", "the", "cat", "sat"];
+    let text = |number: usize| Vec::from_iter([1, 9, 81, 729, 6561].map(|place| words[number / place % 9])).join(" ");
+    let texts = Vec::from_iter((0..REQUESTS).map(text));
+    let expected = Vec::from_iter(texts.chunks(5000).flat_map(|texts| first.embed(json!({"input": texts}))));
+
+    let (taken, mut results) = (AtomicUsize::new(0), BTreeMap::new());
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            for start in (0..REQUESTS).step_by(50) {
+                // So each death finds requests at every stage.
+                eventually("results were taken", || start < taken.load(SeqCst) + 3000);
+                let requests =
+                    (start..start + 50).map(|number| json!({"id": number.to_string(), "input": texts[number]}));
+                insist(&first, "/v1/requests", &requests.collect());
+            }
+        });
+        let (mut doomed, mut has_killed_a_broker, mut last_news) = (Some(doomed), false, std::time::Instant::now());
+        while results.len() < REQUESTS {
+            let mut drained = insist(&second, "/v1/results", &json!({"max": 200, "take": true, "wait": "1s"}));
+            for result in drained["results"].as_array_mut().unwrap().drain(..) {
+                let number: usize = result["id"].as_str().unwrap().parse().unwrap();
+                assert!(results.insert(number, result).is_none(), "{number} ended twice");
+                last_news = std::time::Instant::now();
+            }
+            assert!(last_news.elapsed() < Duration::from_secs(90), "only {} came: {}", results.len(), first.log());
+            taken.store(results.len(), SeqCst);
+            doomed.take_if(|_| results.len() > REQUESTS / 3);
+            if results.len() > REQUESTS / 2 && !std::mem::replace(&mut has_killed_a_broker, true) {
+                nats.kill(nats.leader_of("batchd-log"));
+            }
+        }
+    });
+    let mut by_node = BTreeMap::<_, usize>::new();
+    for (number, result) in &results {
+        assert!(vectors(&result["output"]) == [expected[*number].clone()], "{result}");
+        *by_node.entry(result["served_by"]["nodes"][0].as_str().unwrap()).or_default() += 1;
+    }
+    assert_eq!(by_node.len(), 3, "{by_node:?}");
+    second.await_status("/results", json!({"stored": 0, "bytes": 0}));
+    assert_eq!(second.status()["store"]["unfinished"], 0);
+}

@@ -1,0 +1,88 @@
+//! What the broker holds: large items, snapshots, and nothing once it is all taken.
+
+use serde_json::json;
+
+use crate::*;
+
+#[test]
+fn an_item_or_a_result_past_the_message_limit_goes_through_the_object_store_and_leaves_nothing() {
+    let (nats, script) = (Nats::start(1, "max_payload: 65536"), Scripted::new());
+    let (_node, gateway) = (nats.function(&script, ""), nats.gateway(&[]));
+    let large = "é".repeat(1 << 20);
+    gateway.submit(
+        json!([{"id": "item", "input": ["a", large]}, {"id": "result", "input": {"evaluate": "'x' * 3_000_000"}}]),
+    );
+    assert!(gateway.result("item")["output"] == json!(["a", large]));
+    assert!(gateway.result("result")["output"] == json!(["x".repeat(3_000_000)]));
+    assert!(nats.stream("OBJ_batchd")["state"]["bytes"].as_u64().unwrap() > 5_000_000);
+
+    // The second stays, so the first cannot go with all that is older.
+    gateway.submit(json!({"id": "kept", "input": 1}));
+    gateway.result("kept");
+    gateway.submit(json!({"id": "small", "input": 2}));
+    gateway.post("/v1/results", json!({"ids": ["item", "result", "small"], "wait": "1m", "take": true})).expect(200);
+    let held = || ["OBJ_batchd", "batchd-data", "batchd-work"].map(|stream| nats.messages_in(stream));
+    eventually("only one result was left", || held() == [0, 1, 0]);
+    assert_eq!(gateway.result("kept")["output"], json!([1]));
+}
+
+#[test]
+fn the_log_is_cut_and_nodes_that_missed_it_catch_up_from_a_snapshot() {
+    let nats = Nats::one();
+    let (node, frozen) = (nats.tiny(&[]), nats.gateway(&[]));
+    frozen.signal(rustix::process::Signal::STOP);
+    node.submit(json!({"id": "oldest", "group": "g", "input": "a"}));
+    let (oldest, cursor) = (node.result("oldest"), node.post("/v1/results", json!({})).expect(200)["cursor"].take());
+    // With these IDs, one array is several messages.
+    let ids = Vec::from_iter((0..10_000).map(|number| format!("{number:0256}")));
+    node.submit(ids.iter().map(|id| json!({"id": id, "input": "a"})).collect());
+    node.post("/v1/results", json!({"ids": ids[1..], "wait": "1m", "take": true})).expect(200);
+    eventually("the log was cut", || nats.stream("batchd-log")["state"]["first_seq"] != 1);
+
+    frozen.signal(rustix::process::Signal::CONT);
+    for reader in [joined(frozen), nats.gateway(&[])] {
+        eventually("it caught up", || reader.get("/v1/requests/oldest").body == oldest);
+        assert_eq!(reader.post("/v1/results", json!({"group": "g"})).expect(200)["results"], json!([oldest]));
+        assert_eq!(reader.post("/v1/results", json!({"after": cursor})).expect(200)["results"][0]["id"], ids[0]);
+        assert_eq!(reader.status()["results"], node.status()["results"]);
+    }
+}
+
+#[test]
+fn what_the_broker_has_lost_fails_as_damaged() {
+    let (nats, script) = (Nats::one(), Scripted::new());
+    let (gateway, node) = (nats.gateway(&[]), nats.function(&script, ""));
+    node.submit(json!({"id": "result", "input": 1}));
+    node.result("result");
+    drop(node);
+    gateway.await_nodes(1);
+    gateway.submit(json!({"id": "input", "input": 2}));
+    nats.call("STREAM.PURGE.batchd-data", "");
+    let _node = nats.function(&script, "");
+    for id in ["input", "result"] {
+        let error = gateway.result(id)["error"].take();
+        assert!(error["code"] == "store_damaged" && error["message"].as_str().unwrap().contains(id), "{error}");
+    }
+}
+
+#[test]
+fn past_max_requests_submissions_are_refused() {
+    let (nats, script) = (Nats::one(), Scripted::new());
+    let node = nats.function(&script, "[fleet]\nmax_requests = 2");
+    let requests = json!([{"id": "a", "input": 1}, {"id": "b", "input": 2}]);
+    node.submit(requests.clone());
+    node.submit(requests);
+    node.post("/v1/requests", json!({"input": 3})).expect_error(429, "results_full", "max_requests");
+    node.post("/v1/results", json!({"ids": ["a"], "wait": "1m", "take": true})).expect(200);
+    node.submit(json!({"input": 3}));
+}
+
+#[test]
+fn a_stream_of_another_format_is_left_alone() {
+    let nats = Nats::one();
+    let config = json!({"name": "batchd-log", "subjects": ["batchd.log"], "description": "batchd fleet, format 2"});
+    nats.call("STREAM.CREATE.batchd-log", &config.to_string());
+    let node = Daemon::tiny(&["--nats", &nats.url()]);
+    node.post("/v1/requests", json!({"input": "a"})).expect_error(503, "unavailable", "format 2");
+    assert_eq!(nats.messages_in("batchd-log"), 0);
+}
