@@ -18,6 +18,7 @@ mod limits;
 mod loading;
 mod logs;
 mod metrics;
+mod overflow;
 mod overload;
 mod pipelines;
 mod processes;

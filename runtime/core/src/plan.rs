@@ -3,6 +3,7 @@
 use std::{pin::Pin, sync::Arc, time::Instant};
 
 use parking_lot::Mutex;
+use tokio::sync::Notify;
 
 use crate::{Error, Job, JobId, Outcome, Progress, Runtime, Ticket};
 
@@ -38,7 +39,7 @@ impl<I: Send + 'static, O: Send + 'static> Plan<I, O> {
 }
 
 /// The jobs of one request, so that what is done to the request reaches those that there are and those to come.
-pub struct Run(Mutex<State>);
+pub struct Run(Mutex<State>, Notify);
 
 struct State {
     jobs: Vec<JobId>,
@@ -48,7 +49,7 @@ struct State {
 
 impl Run {
     pub fn new(terms: Terms) -> Arc<Self> {
-        Arc::new(Self(Mutex::new(State { jobs: Vec::new(), terms, ending: None })))
+        Arc::new(Self(Mutex::new(State { jobs: Vec::new(), terms, ending: None }), Notify::new()))
     }
 
     /// The job gets the request's deadline and patience as they are now.
@@ -67,6 +68,18 @@ impl Run {
         let mut state = self.0.lock();
         state.jobs.iter().for_each(|&job| runtime.end(job, error.clone()));
         state.ending = Some(error);
+        self.1.notify_waiters();
+    }
+
+    /// For a step that is not a job, and so must stop by itself.
+    pub async fn until_ended(&self) -> Error {
+        loop {
+            let ended = self.1.notified();
+            if let Some(error) = self.0.lock().ending.clone() {
+                return error;
+            }
+            ended.await;
+        }
     }
 
     /// Another caller wants it too. It runs until the later deadline, and is patient if either caller is.

@@ -1,22 +1,25 @@
 //! Refusing work, before any is spent on it, that would wait too long or end too late.
 
-use std::time::{Duration, Instant};
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use batchd_core::{
     Code, Error, Few, ModelId, Terms,
     scheduler::{Prospect, no_processor},
 };
 
-use crate::node::Node;
+use crate::{node::Node, overflow::Detour};
 
 /// A cost is estimated before tokenising, so work is called hopeless only if it would take this many times its timeout.
 const HOPELESS: u32 = 2;
 const LONGEST_RETRY_AFTER_S: u64 = 60;
 const LOOK_INTERVAL: Duration = Duration::from_secs(1);
 
-/// The estimated cost of a request for each model that it needs.
+/// The estimated cost of a request for each model that it needs, and the way by which it may need none.
 #[derive(Clone)]
-pub struct Demand(pub Few<(ModelId, u64)>);
+pub struct Demand(pub Few<(ModelId, u64)>, Option<Arc<Detour>>);
 
 fn overloaded(message: String, excess: Duration) -> Error {
     let retry_after_s = Some((excess.as_secs() + 1).min(LONGEST_RETRY_AFTER_S) as u16);
@@ -24,6 +27,14 @@ fn overloaded(message: String, excess: Duration) -> Error {
 }
 
 impl Demand {
+    pub fn new(costs: Few<(ModelId, u64)>) -> Self {
+        Self(costs, None)
+    }
+
+    pub fn with_detour(self, detour: Option<Arc<Detour>>) -> Self {
+        Self(self.0, detour)
+    }
+
     /// The cost at the model that has most to do.
     pub fn cost(&self) -> u64 {
         self.0.iter().map(|&(_, cost)| cost).max().unwrap_or(1)
@@ -72,11 +83,15 @@ impl Demand {
     }
 
     pub async fn until_it_lacks_a_processor(&self, node: &Node) -> Error {
+        let mut lacked = false;
         loop {
             tokio::time::sleep(LOOK_INTERVAL).await;
-            if self.lacks_a_processor(node) {
+            let lacks = self.lacks_a_processor(node) && self.1.as_ref().is_none_or(|detour| !detour.is_away());
+            // A request that has only just lost its processor may be about to be forwarded.
+            if lacks && (lacked || self.1.is_none()) {
                 return no_processor();
             }
+            lacked = lacks;
         }
     }
 }

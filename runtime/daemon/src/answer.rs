@@ -120,6 +120,9 @@ struct ServedBy<'a> {
     #[schema(value_type = Vec<String>)]
     devices: Vec<Device>,
     fingerprint: &'a str,
+    /// The server that the request was forwarded to, if it was.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    overflow: Option<&'a str>,
 }
 
 #[derive(Serialize, ToSchema)]
@@ -143,7 +146,7 @@ impl<'a> Receipt<'a> {
         devices.dedup();
         Self {
             truncated: has_tokens(about).then(|| about.tally.truncated()),
-            served_by: ServedBy { devices, fingerprint: &about.model.fingerprint },
+            served_by: ServedBy { devices, fingerprint: &about.model.fingerprint, overflow: about.forwarded_to() },
             timing: Timing { queue_ms: milliseconds(served.queue_time), batch_ms: milliseconds(served.batch_time) },
         }
     }

@@ -85,9 +85,15 @@ impl Tally {
     pub fn truncated(&self) -> u64 {
         self.truncated.load(Relaxed)
     }
+
+    pub fn set(&self, tokens: u64, truncated: u64) {
+        self.tokens.store(tokens, Relaxed);
+        self.truncated.store(truncated, Relaxed);
+    }
 }
 
 /// A built-in model, as one request uses it.
+#[derive(Clone)]
 pub struct Intake {
     model: Arc<Model>,
     prompt: Prompt,
@@ -174,6 +180,35 @@ impl Intake {
             }
         }
         Ok(items)
+    }
+
+    /// Whether these items depend on what only TEI's or Cohere's route can ask for.
+    pub fn needs_its_route(&self, inputs: &[Given]) -> bool {
+        if self.model.task() != Task::Reranking {
+            return false;
+        }
+        let (unlimited, tally) = (Self { most_second_tokens: usize::MAX, ..self.clone() }, Tally::default());
+        let (mut query, mut same_query) = (None, None);
+        let is_cut_otherwise = |given| {
+            let cut_before = tally.truncated();
+            let Ok(item) = self.item_after(given, &mut query, &tally) else { return false };
+            let mut without_limit = || unlimited.item_after(given, &mut same_query, &tally);
+            tally.truncated() > cut_before
+                && !without_limit().is_ok_and(|other| other.input.tokens().ids == item.input.tokens().ids)
+        };
+        let has_single = !self.needs_pairs && inputs.iter().any(|given| !matches!(given, Given::Pair(..)));
+        has_single || (self.most_second_tokens < usize::MAX && inputs.iter().any(is_cut_otherwise))
+    }
+
+    /// Each text behind its prompt, and their count of tokens, if the model would read and pool those whole.
+    pub fn as_plain_texts(&self, inputs: &[Given]) -> Option<(Vec<String>, u64)> {
+        let tally = Tally::default();
+        let plain = |given: &Given| {
+            let (Given::Text(text), Ok(item)) = (given, self.item(given, &tally)) else { return None };
+            let is_whole = tally.truncated() == 0 && item.input.tokens().not_pooled == 0;
+            is_whole.then(|| [self.prompt.text(), text].concat())
+        };
+        Some((inputs.iter().map(plain).collect::<Option<_>>()?, tally.tokens()))
     }
 
     /// A request's images are decoded on every core. Unless they are `partial`, none is begun after one has failed.

@@ -18,7 +18,7 @@ const TOKEN_IDS: &str = "token IDs are not accepted, since another tokenizer's I
                          send text (in LangChain, set check_embedding_ctx_length=False)";
 
 /// An item for a built-in model.
-#[derive(Serialize)]
+#[derive(Clone, Serialize)]
 #[serde(untagged)]
 pub enum Given<'a> {
     Text(Cow<'a, str>),

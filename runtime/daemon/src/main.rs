@@ -20,6 +20,7 @@ mod logging;
 mod metrics;
 mod node;
 mod output;
+mod overflow;
 mod pipeline;
 mod pool;
 mod prepare;

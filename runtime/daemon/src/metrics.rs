@@ -13,6 +13,7 @@ use prometheus_client::{
 
 use crate::{
     history::{Ended, History, STAGES, Totals},
+    overflow::Fate,
     status::{Process, Status, word},
 };
 
@@ -57,6 +58,10 @@ impl Scrape {
                     &[of_model, ("code", &word(code))],
                     count,
                 );
+            }
+            for (fate, count) in [(Fate::Succeeded, 0), (Fate::Failed, 0)].into_iter().chain(totals.overflow) {
+                let labels = &[of_model, ("outcome", &word(fate))];
+                self.counter("overflow_requests", "Requests that the overflow was to take.", labels, count);
             }
             self.add("request_duration_seconds", "The time of requests that succeeded.", &[of_model], totals.duration);
             for (stage, times) in STAGES.into_iter().zip(totals.stages) {

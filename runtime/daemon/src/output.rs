@@ -91,12 +91,24 @@ impl Shape {
     pub fn vector<'a>(&self, vector: &'a [f32]) -> Cow<'a, [f32]> {
         let Self::Vector { dimensions, normalize } = *self else { return vector.into() };
         let vector = &vector[..dimensions];
-        if !normalize {
-            return vector.into();
-        }
-        let length = vector.iter().map(|&value| f64::from(value).powi(2)).sum::<f64>().sqrt().max(1e-12);
-        vector.iter().map(|&value| (f64::from(value) / length) as f32).collect()
+        if normalize { unit_vector(vector).into() } else { vector.into() }
     }
+}
+
+pub fn unit_vector(vector: &[f32]) -> Vec<f32> {
+    let length = vector.iter().map(|&value| f64::from(value).powi(2)).sum::<f64>().sqrt().max(1e-12);
+    vector.iter().map(|&value| (f64::from(value) / length) as f32).collect()
+}
+
+/// Finite numbers, written in either [`Format`].
+pub fn read_vector(json: &RawValue) -> Option<Vec<f32>> {
+    let vector: Vec<f32> = if json.get().starts_with('"') {
+        let bytes = STANDARD.decode(serde_json::from_str::<String>(json.get()).ok()?).ok()?;
+        bytes.len().is_multiple_of(size_of::<f32>()).then(|| bytemuck::pod_collect_to_vec(&bytes))?
+    } else {
+        serde_json::from_str(json.get()).ok()?
+    };
+    vector.iter().all(|value| value.is_finite()).then_some(vector)
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize, ToSchema)]

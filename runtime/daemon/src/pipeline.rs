@@ -98,7 +98,7 @@ impl Passage {
     /// Checks the options against the steps that will run, and estimates the bytes of all their outputs for one item.
     /// A built-in step's inputs are yet to be made, so they count as the shortest there can be.
     pub fn estimate(&self, name: &str, items: u64) -> Result<(u64, Demand), Error> {
-        let (mut bytes, mut demand, mut has_vectors, mut has_scores) = (0, Demand(Few::new()), false, false);
+        let (mut bytes, mut demand, mut has_vectors, mut has_scores) = (0, Demand::new(Few::new()), false, false);
         for step in self.pipeline.needed(&self.wanted).into_iter().map(|place| &self.pipeline.0[place]) {
             let mut item_cost = 1;
             if let Kind::Function(function) = &step.model.kind {

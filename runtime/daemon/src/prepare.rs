@@ -22,6 +22,7 @@ use crate::{
     items::{Given, Inputs, List, read_values},
     node::Node,
     output::{Format, Shape},
+    overflow::Detour,
     pipeline::Passage,
     value::{Input, Output},
 };
@@ -82,6 +83,23 @@ pub struct About {
     pub format: Format,
     /// When its body had arrived, or when it left the store.
     pub began: Instant,
+    /// For a caller who waits, if the model has an overflow.
+    pub detour: Option<Arc<Detour>>,
+}
+
+impl About {
+    /// The overflow, if the outputs are its.
+    pub fn forwarded_to(&self) -> Option<&str> {
+        self.detour.as_ref()?.served_by()
+    }
+}
+
+/// How the request of a caller who waits came.
+#[derive(Clone, Copy)]
+pub struct Arrival {
+    pub received: Instant,
+    /// It has not been forwarded already.
+    pub may_forward: bool,
 }
 
 /// A request that is valid, and has not been tokenised.
@@ -99,7 +117,7 @@ pub struct Checked<'a> {
     work: Work<'a>,
 }
 
-enum Work<'a> {
+pub enum Work<'a> {
     BuiltIn(ModelId, Intake, Vec<Given<'a>>),
     Values(ModelId, Vec<&'a RawValue>),
     Steps(Passage, Vec<&'a RawValue>),
@@ -171,6 +189,7 @@ impl<'a> Ask<'a> {
             shape: None,
             format,
             began,
+            detour: None,
         };
 
         let mut input_bytes = input.as_json().map_or(0, |json| json.get().len() as u64);
@@ -201,13 +220,13 @@ impl<'a> Ask<'a> {
                 input_bytes = items.iter().map(|item| intake.most_queued_bytes(item.bytes())).sum();
                 let cost = items.iter().map(|item| intake.likely_cost(item.bytes())).sum();
                 let output_bytes = items.len() as u64 * intake.output_bytes(format);
-                (items.len(), output_bytes, Demand([(*id, cost)].into()), Work::BuiltIn(*id, intake, items))
+                (items.len(), output_bytes, Demand::new([(*id, cost)].into()), Work::BuiltIn(*id, intake, items))
             }
             (Kind::Function(function), None) => {
                 options.refuse_unless(&named.name, false, false)?;
                 let values = read_values(input.as_json()?)?;
                 let output_bytes = guess(values.len(), function.usual_output_bytes.load(Relaxed));
-                let demand = Demand([(function.id, values.len() as u64)].into());
+                let demand = Demand::new([(function.id, values.len() as u64)].into());
                 (values.len(), output_bytes, demand, Work::Values(function.id, values))
             }
         };
@@ -225,7 +244,7 @@ impl<'a> Ask<'a> {
     }
 
     /// For a caller who waits. A refusal comes before any tokenising.
-    pub fn admit(self, node: &'a Arc<Node>, received: Instant) -> Result<Admitted, Error> {
+    pub fn admit(self, node: &'a Arc<Node>, Arrival { received, may_forward }: Arrival) -> Result<Admitted, Error> {
         let is_for_a_fleet = self.id.is_some() && node.config.fleet.is_joined();
         let in_fleet = is_for_a_fleet.then(|| {
             Ok(self
@@ -234,7 +253,7 @@ impl<'a> Ask<'a> {
         let checked = self.check(node, received)?;
         let digest = in_fleet.transpose()?.or_else(|| checked.has_callers_id.then(|| checked.digest()));
         let subject = Subject::of(&checked.about);
-        checked.admit(node, digest).inspect_err(|error| subject.record_refusal(node, error))
+        checked.admit(node, digest, may_forward).inspect_err(|error| subject.record_refusal(node, error))
     }
 }
 
@@ -243,13 +262,22 @@ impl Checked<'_> {
         self.about.began.checked_add(self.timeout?)
     }
 
-    fn admit(self, node: &Node, digest: Option<[u8; 32]>) -> Result<Admitted, Error> {
-        let (terms, demand) = (Terms { deadline: self.deadline(), patient: false }, self.demand.clone());
+    fn admit(self, node: &Node, digest: Option<[u8; 32]>, may_forward: bool) -> Result<Admitted, Error> {
+        let terms @ Terms { deadline, .. } = Terms { deadline: self.deadline(), patient: false };
         let bytes = REQUEST_BYTES + self.input_bytes + self.output_bytes;
-        let reservation = node.pending.reserve(self.about.model.id(), bytes)?.into();
-        demand.admit(node, terms, 0)?;
-        let (about, plan) = self.prepare(node, terms.deadline)?;
-        Ok(Admitted { about, plan, terms, demand, digest, reservation })
+        let Self { mut about, demand, options, work, .. } = self;
+        let reserved = node.pending.reserve(about.model.id(), bytes);
+        let admitted = reserved.and_then(|reservation| demand.admit(node, terms, 0).map(|()| reservation));
+        about.detour = may_forward.then(|| Detour::new(&about, &options, deadline)).flatten();
+        let plan = |work: Work| work.into_plan(node, &about.id, about.partial, &about.tally, deadline);
+        let (plan, reservation) = match (admitted, about.detour.clone()) {
+            (Ok(reservation), None) => (plan(work)?, reservation),
+            (Ok(reservation), Some(detour)) => (detour.behind(work, plan)?, reservation),
+            (Err(refusal), Some(detour)) => detour.in_place_of(refusal, &work, bytes)?,
+            (Err(refusal), None) => return Err(refusal),
+        };
+        let demand = demand.with_detour(about.detour.clone());
+        Ok(Admitted { about, plan, terms, demand, digest, reservation: reservation.into() })
     }
 
     /// Of all that decides the answer and where it is found. Stores hold digests, so changing this changes their format.
@@ -288,10 +316,24 @@ impl Checked<'_> {
 
     pub fn prepare(self, node: &Node, deadline: Option<Instant>) -> Result<(About, Plan<Input, Output>), Error> {
         let Self { about, work, .. } = self;
-        let (name, partial) = (Some(about.id.clone()), about.partial);
+        let plan = work.into_plan(node, &about.id, about.partial, &about.tally, deadline)?;
+        Ok((about, plan))
+    }
+}
+
+impl Work<'_> {
+    pub fn into_plan(
+        self,
+        node: &Node,
+        id: &Arc<str>,
+        partial: bool,
+        tally: &Tally,
+        deadline: Option<Instant>,
+    ) -> Result<Plan<Input, Output>, Error> {
+        let name = Some(id.clone());
         let job = move |model, items| Job { name, ..Job::new(model, items, partial) };
-        let plan = match work {
-            Work::BuiltIn(model, intake, images) if intake.takes_images() => {
+        Ok(match self {
+            Self::BuiltIn(model, intake, images) if intake.takes_images() => {
                 let (runtime, images) =
                     (node.runtime.clone(), images.into_iter().map(Given::into_owned).map(Ok).collect());
                 Plan::Steps(Box::new(move |run| {
@@ -301,18 +343,17 @@ impl Checked<'_> {
                     })
                 }))
             }
-            Work::BuiltIn(model, intake, items) => {
-                Plan::Job(job(model, intake.items(&items, &about.tally, partial, deadline)?))
+            Self::BuiltIn(model, intake, items) => {
+                Plan::Job(job(model, intake.items(&items, tally, partial, deadline)?))
             }
-            Work::Values(model, values) => Plan::Job(job(
+            Self::Values(model, values) => Plan::Job(job(
                 model,
                 values.into_iter().map(|json| Ok(Item { input: Input::Json(json.to_owned()), cost: 1 })).collect(),
             )),
-            Work::Steps(passage, values) => {
+            Self::Steps(passage, values) => {
                 let values = values.into_iter().map(RawValue::to_owned).collect();
                 Plan::Steps(Box::new(|run| Box::pin(passage.run(values, run))))
             }
-        };
-        Ok((about, plan))
+        })
     }
 }

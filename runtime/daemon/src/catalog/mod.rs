@@ -21,6 +21,7 @@ pub use self::read::Reader;
 use crate::{
     config::{Config, Program, Wants},
     lease::Lease,
+    overflow::FarSide,
     pipeline::Pipeline,
 };
 
@@ -94,6 +95,7 @@ pub struct NamedModel {
     pub fingerprint: String,
     /// Those that it requires of a device. A pipeline has those of all its steps.
     pub labels: Arc<[String]>,
+    pub overflow: Option<Arc<FarSide>>,
 }
 
 pub enum Kind {

@@ -19,6 +19,7 @@ use super::{Catalog, Function, Identity, Kind, LoadedModel, NamedModel};
 use crate::{
     config::{Config, ModelConfig, Origin, Program},
     lease::{Lease, Runtime},
+    overflow::FarSide,
     pipeline::Pipeline,
     value::{ITEM_BYTES, Input},
 };
@@ -51,7 +52,7 @@ impl Reader<'_> {
             let pipeline = Pipeline::new(steps, &catalog.names)?;
             let models: Vec<_> = steps.0.values().map(|step| &catalog.names[&step.model].fingerprint).collect();
             let fingerprint = blake3::hash(&serde_json::to_vec(&(steps, models))?);
-            catalog.name(name, Kind::Pipeline(Arc::new(pipeline)), fingerprint);
+            catalog.name(name, Kind::Pipeline(Arc::new(pipeline)), fingerprint, None);
         }
         Ok(catalog)
     }
@@ -97,8 +98,9 @@ impl Reader<'_> {
         let named_prompts: Vec<_> = model.prompts.named.iter().map(|(name, prompt)| (name, prompt.text())).collect();
         let settings = serde_json::to_vec(&(precision, default_prompt.text(), named_prompts))?;
         let fingerprint = blake3::keyed_hash(model.fingerprint.as_bytes(), &settings);
-        let model = model.clone();
-        catalog.name(name, Kind::BuiltIn { id, default_prompt, model }, fingerprint);
+        let kind = Kind::BuiltIn { id, default_prompt, model: model.clone() };
+        let overflow = self.far_side(name, &kind, config)?;
+        catalog.name(name, kind, fingerprint, overflow);
         Ok(())
     }
 
@@ -152,20 +154,33 @@ impl Reader<'_> {
             usual_output_bytes,
         });
         catalog.functions.push(function.clone());
-        catalog.name(name, Kind::Function(function), fingerprint);
+        let kind = Kind::Function(function);
+        let overflow = self.far_side(name, &kind, config)?;
+        catalog.name(name, kind, fingerprint, overflow);
         Ok(())
+    }
+
+    fn far_side(&self, name: &str, kind: &Kind, config: &ModelConfig) -> Result<Option<Arc<FarSide>>> {
+        let address = config.overflow_url.as_ref().filter(|_| !self.config.is_offline);
+        address.map(|address| FarSide::new(address, name, kind, config).map(Arc::new)).transpose()
     }
 }
 
 impl Catalog {
-    fn name(&mut self, name: &str, kind: Kind, fingerprint: blake3::Hash) {
+    fn name(&mut self, name: &str, kind: Kind, fingerprint: blake3::Hash, overflow: Option<Arc<FarSide>>) {
         let labels: BTreeSet<_> = match &kind {
             Kind::BuiltIn { id, .. } => self.loaded[id].identity.wants.labels.iter().collect(),
             Kind::Function(function) => function.wants.labels.iter().collect(),
             Kind::Pipeline(pipeline) => pipeline.steps().iter().flat_map(|step| &*step.model.labels).collect(),
         };
         let labels = labels.into_iter().cloned().collect();
-        let named = NamedModel { name: name.into(), kind, fingerprint: fingerprint.to_hex()[..16].to_owned(), labels };
+        let named = NamedModel {
+            name: name.into(),
+            kind,
+            fingerprint: fingerprint.to_hex()[..16].to_owned(),
+            labels,
+            overflow,
+        };
         self.names.insert(name.to_owned(), Arc::new(named));
     }
 }

@@ -1,6 +1,6 @@
 //! The API key and other secrets, which no message, log or printed configuration may show.
 
-use std::fmt;
+use std::{env, fmt, path::Path};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde::Deserialize;
@@ -33,39 +33,56 @@ impl Config {
     }
 
     pub fn key(&self) -> Result<Option<String>> {
-        let (key, source) = match (&self.api_key, &self.api_key_file) {
+        match (&self.api_key, &self.api_key_file) {
             (Some(_), Some(_)) => bail!("give `api_key` or `api_key_file`, and not both"),
-            (Some(ApiKey(key)), None) => (key.clone(), "`api_key`".to_owned()),
-            (None, Some(file)) => {
-                let source = format!("`api_key_file` {}", file.display());
-                (read_text(file).context(source.clone())?, source)
-            }
-            (None, None) => return Ok(None),
-        };
-        let key = key.trim();
-        ensure!(!key.is_empty(), "{source} is empty");
-        ensure!(key.bytes().all(|byte| byte.is_ascii_graphic()), "{source} must be one word of printable ASCII");
-        Ok(Some(key.to_owned()))
+            (Some(ApiKey(key)), None) => checked_key(key, "`api_key`").map(Some),
+            (None, Some(file)) => read_key("api_key_file", file).map(Some),
+            (None, None) => Ok(None),
+        }
     }
+}
+
+impl ModelConfig {
+    pub fn overflow_key(&self) -> Result<Option<String>> {
+        let from_variable =
+            |name| checked_key(&env::var(name).unwrap_or_default(), &format!("`overflow_key_env` {name}"));
+        let from_file = self.overflow_key_file.as_ref().map(|file| read_key("overflow_key_file", file));
+        from_file.or_else(|| self.overflow_key_env.as_ref().map(from_variable)).transpose()
+    }
+}
+
+fn read_key(setting: &str, file: &Path) -> Result<String> {
+    let source = format!("`{setting}` {}", file.display());
+    checked_key(&read_text(file).context(source.clone())?, &source)
+}
+
+fn checked_key(key: &str, source: &str) -> Result<String> {
+    let key = key.trim();
+    ensure!(!key.is_empty(), "{source} is empty");
+    ensure!(key.bytes().all(|byte| byte.is_ascii_graphic()), "{source} must be one word of printable ASCII");
+    Ok(key.to_owned())
 }
 
 /// A parser's error quotes its line, and that may be an attempt at the key, or lie in a string that one has left open.
 pub fn without_the_key(error: toml::de::Error, text: &str) -> anyhow::Error {
     let number = error.span().map_or(0, |span| text[..text.floor_char_boundary(span.start)].matches('\n').count());
-    let names_key = |line: &str| line.to_lowercase().replace(['_', '-', ' '], "").contains("apikey");
-    match text
-        .lines()
-        .take(number + 1)
-        .enumerate()
-        .filter(|&(at, line)| names_key(line) && (at == number || !line.trim_start().starts_with('#')))
-        .last()
-    {
-        Some((at, _)) if at == number => anyhow!(
+    let last_line_with = |word: &str| {
+        let has_word = |line: &str| line.to_lowercase().replace(['_', '-', ' '], "").contains(word);
+        let lines = text.lines().take(number + 1).enumerate();
+        let lines = lines.filter(|&(at, line)| has_word(line) && (at == number || !line.trim_start().starts_with('#')));
+        lines.last().map(|(at, _)| at)
+    };
+    let overflow = ["overflowurl", "overflowkey", "overflowapikey"].map(last_line_with).into_iter().max().flatten();
+    match (last_line_with("apikey"), overflow) {
+        (key, Some(at)) if key <= Some(at) => {
+            anyhow!("line {} (not shown, since an overflow's settings may hold a key): {}", number + 1, error.message())
+        }
+        (Some(at), _) if at == number => anyhow!(
             "line {} is not valid, and is not shown since it may hold a key; expected api_key = \"...\" or \
              api_key_file = \"...\", once, above the first table",
             number + 1
         ),
-        Some(_) => anyhow!("line {} (not shown, since it follows an api_key): {}", number + 1, error.message()),
-        None => error.into(),
+        (Some(_), _) => anyhow!("line {} (not shown, since it follows an api_key): {}", number + 1, error.message()),
+        (None, _) => error.into(),
     }
 }

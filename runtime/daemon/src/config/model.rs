@@ -13,6 +13,7 @@ use bytesize::ByteSize;
 use serde::{Deserialize, Serialize};
 
 use super::{Device, Wants};
+use crate::overflow::Address;
 
 /// After loading, every path in it is absolute.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
@@ -48,6 +49,16 @@ pub struct ModelConfig {
     pub(super) devices: BTreeSet<Device>,
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
     labels: BTreeSet<String>,
+
+    pub overflow_url: Option<Address>,
+    pub overflow_model: Option<String>,
+    pub(super) overflow_key_file: Option<PathBuf>,
+    pub(super) overflow_key_env: Option<String>,
+    pub overflow_ca_cert: Option<PathBuf>,
+    pub overflow_fingerprint: Option<String>,
+    #[serde(with = "humantime_serde")]
+    pub overflow_timeout: Option<Duration>,
+    pub overflow_max_requests: Option<NonZeroUsize>,
 }
 
 pub enum Origin {
@@ -158,8 +169,18 @@ impl ModelConfig {
             ("memory_limit", self.memory_limit.is_some()),
             ("env", !self.env.is_empty()),
         ];
+        let of_overflow = [
+            ("overflow_model", self.overflow_model.is_some()),
+            ("overflow_key_file", self.overflow_key_file.is_some()),
+            ("overflow_key_env", self.overflow_key_env.is_some()),
+            ("overflow_ca_cert", self.overflow_ca_cert.is_some()),
+            ("overflow_fingerprint", self.overflow_fingerprint.is_some()),
+            ("overflow_timeout", self.overflow_timeout.is_some()),
+            ("overflow_max_requests", self.overflow_max_requests.is_some()),
+        ];
         for (keys, applies, kind) in [
-            (&of_built_in[..], !self.is_function(), "`source`"),
+            (&of_overflow[..], self.overflow_url.is_some(), "`overflow_url`"),
+            (&of_built_in, !self.is_function(), "`source`"),
             (&of_function, self.is_function(), "`python` or `command`"),
             (&[("interpreter", self.interpreter.is_some())], self.python.is_some(), "`python`"),
         ] {
@@ -167,7 +188,33 @@ impl ModelConfig {
                 bail!("`{key}` is only for a model with {kind}");
             }
         }
+        self.resolve_overflow(base)?;
         if self.is_function() { self.resolve_function(base) } else { self.resolve_source(base) }
+    }
+
+    fn resolve_overflow(&mut self, base: &Path) -> Result<()> {
+        let Some(address) = &self.overflow_url else { return Ok(()) };
+        let (url, _) = address.endpoint()?;
+        let has_user = !url.username().is_empty() || url.password().is_some();
+        ensure!(
+            [has_user, self.overflow_key_file.is_some(), self.overflow_key_env.is_some()]
+                .map(u8::from)
+                .iter()
+                .sum::<u8>()
+                <= 1,
+            "give only one of `overflow_key_file`, `overflow_key_env` and a user in `overflow_url`"
+        );
+        // The message does not quote it, since it may be the key itself.
+        ensure!(
+            self.overflow_key_env.as_ref().is_none_or(|name| name.starts_with("BATCHD_")),
+            "`overflow_key_env` must name a variable that starts with BATCHD_, since functions see the others"
+        );
+        ensure!(self.overflow_ca_cert.is_none() || url.scheme() == "https", "`overflow_ca_cert` needs an https URL");
+        ensure!(self.overflow_timeout != Some(Duration::ZERO), "`overflow_timeout` must be more than zero");
+        for path in [&mut self.overflow_key_file, &mut self.overflow_ca_cert].into_iter().flatten() {
+            *path = std::path::absolute(path_from(base, &path))?;
+        }
+        Ok(())
     }
 
     fn resolve_source(&mut self, base: &Path) -> Result<()> {

@@ -31,7 +31,7 @@ use self::{
     requests::Requests,
     samples::{Point, Recent, Sample, Samples},
 };
-use crate::status::Status;
+use crate::{overflow::Fate, status::Status};
 
 /// How far back the history goes.
 pub const LONGEST_WINDOW: Duration = Duration::from_mins(15);
@@ -68,6 +68,10 @@ impl History {
 
     pub fn count_error_answer(&self, code: Code) {
         *self.error_answers.lock().entry(code).or_default() += 1;
+    }
+
+    pub fn count_overflow(&self, model: &Arc<str>, fate: Fate) {
+        self.requests.lock().count_overflow(model, fate);
     }
 
     /// Closes the interval since the last call. It is to be called every second.

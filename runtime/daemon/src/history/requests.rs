@@ -10,7 +10,7 @@ use super::{
     finished::{Finished, Latest},
     samples::RequestTally,
 };
-use crate::status::Status;
+use crate::{overflow::Fate, status::Status};
 
 /// Parsing, tokenising and decoding; waiting for a processor; running on one; writing the answer.
 pub const STAGES: [&str; 4] = ["prepare", "queue", "batch", "answer"];
@@ -20,6 +20,7 @@ pub struct RequestTotals {
     /// In the order of [`Ended::ALL`].
     pub by_state: [u64; Ended::ALL.len()],
     pub errors: BTreeMap<Code, u64>,
+    pub overflow: BTreeMap<Fate, u64>,
     /// These are of the requests that succeeded.
     pub duration: Histogram,
     pub stages: [Histogram; STAGES.len()],
@@ -34,8 +35,8 @@ pub(super) fn time_histogram() -> Histogram {
 
 impl Default for RequestTotals {
     fn default() -> Self {
-        let (by_state, errors) = Default::default();
-        Self { by_state, errors, duration: time_histogram(), stages: STAGES.map(|_| time_histogram()) }
+        let (by_state, errors, overflow) = Default::default();
+        Self { by_state, errors, overflow, duration: time_histogram(), stages: STAGES.map(|_| time_histogram()) }
     }
 }
 
@@ -65,6 +66,11 @@ impl Requests {
             }
         }
         self.finished.push(finished);
+    }
+
+    pub fn count_overflow(&mut self, model: &Arc<str>, fate: Fate) {
+        let (totals, _) = self.models.entry(model.clone()).or_default();
+        *totals.overflow.entry(fate).or_default() += 1;
     }
 
     /// It forgets the models that are no longer served.

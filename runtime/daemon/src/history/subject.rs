@@ -8,7 +8,7 @@ use std::{
 use batchd_core::{Code, Error, Few, ProcessorId, Served};
 
 use super::finished::{Ended, Finished, Place};
-use crate::{answer::Names, node::Node, prepare::About, value::Output};
+use crate::{answer::Names, node::Node, overflow::Detour, prepare::About, value::Output};
 
 /// The request that a record is about.
 pub struct Subject {
@@ -83,15 +83,20 @@ impl Subject {
 pub struct OpenCall<'a> {
     node: &'a Node,
     subject: Option<Subject>,
+    detour: Option<Arc<Detour>>,
 }
 
 impl<'a> OpenCall<'a> {
     pub fn new(node: &'a Node, about: &About) -> Self {
-        Self { node, subject: Some(Subject::of(about)) }
+        Self { node, subject: Some(Subject::of(about)), detour: about.detour.clone() }
     }
 
     pub fn close(mut self, work: Result<&Work, &Error>) {
-        self.subject.take().into_iter().for_each(|subject| subject.record(self.node, work));
+        let Some(subject) = self.subject.take() else { return };
+        match self.detour.as_ref().and_then(|detour| detour.refusal()) {
+            Some(refusal) => subject.record_refusal(self.node, refusal),
+            None => subject.record(self.node, work),
+        }
     }
 }
 

@@ -19,7 +19,9 @@ use http_body_util::BodyExt;
 use crate::{
     budget::Reservation,
     node::Node,
+    overflow::FORWARDED_HEADER,
     pool::{INLINE_BYTES, MEDIUM_BYTES, by_size},
+    prepare::Arrival,
     server::LEAST_BYTES_PER_SECOND,
 };
 
@@ -31,6 +33,13 @@ pub struct Upload {
     pub received: Instant,
     /// Whoever keeps a copy of the text keeps these too.
     pub reservations: Vec<Reservation>,
+    was_forwarded: bool,
+}
+
+impl Upload {
+    pub fn arrival(&self) -> Arrival {
+        Arrival { received: self.received, may_forward: !self.was_forwarded }
+    }
 }
 
 #[derive(Default)]
@@ -93,6 +102,7 @@ pub async fn with_bytes<T: Send + 'static>(
     node: Arc<Node>,
     work: impl FnOnce(&Arc<Node>, &[u8], &mut Upload) -> Result<T, Error> + Send + 'static,
 ) -> Result<T, Error> {
+    let was_forwarded = request.headers().contains_key(FORWARDED_HEADER);
     let (compression, mut buffer) = (compression_of(&request)?, read(&mut request.into_body(), &node).await?);
     let received = Instant::now();
     if let Some(compression) = compression {
@@ -107,7 +117,7 @@ pub async fn with_bytes<T: Send + 'static>(
         }
     }
     let Buffer { bytes, reservations, .. } = buffer;
-    by_size(bytes.len(), move || work(&node, &bytes, &mut Upload { received, reservations })).await
+    by_size(bytes.len(), move || work(&node, &bytes, &mut Upload { received, reservations, was_forwarded })).await
 }
 
 fn unreadable(problem: impl std::fmt::Display) -> Error {

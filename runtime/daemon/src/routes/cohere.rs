@@ -1,6 +1,6 @@
 //! Cohere's `/v1/rerank` and `/v2/rerank`. One reading serves both.
 
-use std::{borrow::Cow, num::NonZeroUsize, sync::Arc, time::Instant};
+use std::{borrow::Cow, num::NonZeroUsize, sync::Arc};
 
 use axum::{Json, extract::Request, response::Response};
 use batchd_core::{Code, Error};
@@ -19,7 +19,7 @@ use crate::{
     items::{Given, Inputs, List, Text},
     json::{parse_field, parse_object},
     node::Node,
-    prepare::{Admitted, Ask},
+    prepare::{Admitted, Arrival, Ask},
 };
 
 const USUAL_DOCUMENT_TOKENS: usize = 4096;
@@ -75,7 +75,7 @@ fn text_of((index, document): (usize, &RawValue)) -> Result<Cow<'_, str>, Error>
 }
 
 /// `named` is the model of the path, which comes before that of the body.
-pub fn read(node: &Arc<Node>, text: &str, received: Instant, named: Option<&str>) -> Result<(Admitted, Writer), Error> {
+pub fn read(node: &Arc<Node>, text: &str, arrival: Arrival, named: Option<&str>) -> Result<(Admitted, Writer), Error> {
     let CohereRequest {
         model,
         query,
@@ -114,15 +114,15 @@ pub fn read(node: &Arc<Node>, text: &str, received: Instant, named: Option<&str>
             meta: json!({"tokens": {"input_tokens": done.about.tally.tokens()}}),
         }))
     };
-    Ok((Ask { model, input, most_second_tokens, ..Ask::default() }.admit(node, received)?, Box::new(write)))
+    Ok((Ask { model, input, most_second_tokens, ..Ask::default() }.admit(node, arrival)?, Box::new(write)))
 }
 
 /// Cohere's reranking. `/v1/rerank` is the same.
 #[utoipa::path(post, path = "/v2/rerank", request_body = CohereRequest, responses((status = 200, body = Reranked), (status = "default", body = Failure)))]
 pub async fn rerank(ready: Result<Ready, Refusal>, request: Request) -> Response {
     let answer = async {
-        translate(ready.map_err(|Refusal(error)| error)?.node, request, |node, body, received| {
-            read(node, &body::as_text(body)?, received, None)
+        translate(ready.map_err(|Refusal(error)| error)?.node, request, |node, body, arrival| {
+            read(node, &body::as_text(body)?, arrival, None)
         })
         .await
     };

@@ -20,9 +20,10 @@ use crate::{
 #[utoipa::path(post, path = "/v1/infer", request_body = Ask, responses((status = 200, body = Answer), (status = "default", body = Failure)))]
 pub async fn infer(Ready { node, ledger }: Ready, request: Request) -> Result<Response, Refusal> {
     let admitted = body::with_text(request, node.clone(), |node, text, upload| {
-        parse_object::<Ask>(text)?.admit(node, upload.received)
+        parse_object::<Ask>(text)?.admit(node, upload.arrival())
     })
     .await?;
+    let detour = admitted.about.detour.clone();
 
     // With no ID or group of the caller's, nobody else can ask for it, so the ledger need not know it.
     let (Ending { code, answer }, reservation) = if admitted.digest.is_none() && admitted.about.group.is_none() {
@@ -36,6 +37,10 @@ pub async fn infer(Ready { node, ledger }: Ready, request: Request) -> Result<Re
     } else {
         ledger.call(admitted).await?
     };
+    if let Some(refusal) = detour.as_ref().and_then(|detour| detour.refusal()).filter(|error| Some(error.code) == code)
+    {
+        return Err(refusal.clone().into());
+    }
     let response = reserved_json(answer, reservation);
     Ok(match code {
         Some(code) => failure(code, None, response),

@@ -1,10 +1,6 @@
 //! OpenAI's `/v1/embeddings` and `/v1/models`.
 
-use std::{
-    num::NonZeroUsize,
-    sync::Arc,
-    time::{Instant, SystemTime},
-};
+use std::{num::NonZeroUsize, sync::Arc, time::SystemTime};
 
 use axum::{
     extract::{Path, Request, rejection::PathRejection},
@@ -28,7 +24,7 @@ use crate::{
     json::parse_object,
     node::Node,
     output::{Format, Written},
-    prepare::{Admitted, Ask},
+    prepare::{Admitted, Arrival, Ask},
 };
 
 /// Unknown fields are ignored, since clients add their own.
@@ -74,7 +70,7 @@ struct Usage {
     total_tokens: u64,
 }
 
-fn read(node: &Arc<Node>, body: &[u8], received: Instant) -> Result<(Admitted, Writer), Error> {
+fn read(node: &Arc<Node>, body: &[u8], arrival: Arrival) -> Result<(Admitted, Writer), Error> {
     let text = body::as_text(body)?;
     let EmbeddingsRequest { model, input, encoding_format, dimensions, truncate, prompt_name, normalize, timeout_ms } =
         parse_object(&text)?;
@@ -90,7 +86,7 @@ fn read(node: &Arc<Node>, body: &[u8], received: Instant) -> Result<(Admitted, W
         encoding_format,
         ..Ask::default()
     };
-    Ok((ask.admit(node, received)?, Box::new(write)))
+    Ok((ask.admit(node, arrival)?, Box::new(write)))
 }
 
 fn write(done @ Done { about, served }: &Done) -> Result<Vec<u8>, Error> {

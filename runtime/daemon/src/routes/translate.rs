@@ -1,6 +1,6 @@
 //! What the routes of other servers share: each turns its body into an `Ask`, and the outputs into its own answer.
 
-use std::{borrow::Cow, sync::Arc, time::Instant};
+use std::{borrow::Cow, sync::Arc};
 
 use axum::{extract::Request, http::HeaderValue, response::Response};
 use batchd_core::{Code, Error, Served};
@@ -12,8 +12,9 @@ use crate::{
     history::{OpenCall, Work},
     node::Node,
     output::{Format, Scoring, Shape, ranking},
+    overflow::OVERFLOW_HEADER,
     pool::by_size,
-    prepare::{About, Admitted},
+    prepare::{About, Admitted, Arrival},
     value::Output,
 };
 
@@ -29,10 +30,10 @@ pub struct Done {
 pub async fn translate(
     node: Arc<Node>,
     request: Request,
-    read: impl FnOnce(&Arc<Node>, &[u8], Instant) -> Result<(Admitted, Writer), Error> + Send + 'static,
+    read: impl FnOnce(&Arc<Node>, &[u8], Arrival) -> Result<(Admitted, Writer), Error> + Send + 'static,
 ) -> Result<Response, Error> {
     let (Admitted { about, plan, terms, reservation, .. }, write) =
-        body::with_bytes(request, node.clone(), |node, bytes, upload| read(node, bytes, upload.received)).await?;
+        body::with_bytes(request, node.clone(), |node, bytes, upload| read(node, bytes, upload.arrival())).await?;
     let call = OpenCall::new(&node, &about);
     let answer = async {
         let served = plan.outcome(&node.runtime, terms).await?;
@@ -54,6 +55,9 @@ async fn respond(done: Done, write: Writer, reservation: Arc<Reservation>) -> Re
             response.headers_mut().insert("x-request-id", id);
         }
         response.headers_mut().insert("x-compute-tokens", done.about.tally.tokens().into());
+        if let Some(Ok(far_side)) = done.about.forwarded_to().map(HeaderValue::from_str) {
+            response.headers_mut().insert(OVERFLOW_HEADER, far_side);
+        }
         Ok(response)
     })
     .await

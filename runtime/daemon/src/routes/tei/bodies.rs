@@ -1,6 +1,6 @@
 //! TEI's requests and answers. Unknown fields are ignored, as they are there.
 
-use std::{num::NonZeroUsize, sync::Arc, time::Instant};
+use std::{num::NonZeroUsize, sync::Arc};
 
 use base64::{Engine, engine::general_purpose::STANDARD};
 use batchd_core::{Code, Error};
@@ -16,7 +16,7 @@ use crate::{
     items::{Given, Inputs, List, Text},
     json::{parse_field, parse_object},
     node::Node,
-    prepare::{Admitted, Ask},
+    prepare::{Admitted, Arrival, Ask},
     routes::{
         body, cohere,
         translate::{Done, Writer},
@@ -118,7 +118,7 @@ struct Call<'a> {
     node: &'a Arc<Node>,
     model: &'a NamedModel,
     takes_images: bool,
-    received: Instant,
+    arrival: Arrival,
 }
 
 pub fn read(
@@ -126,7 +126,7 @@ pub fn read(
     node: &Arc<Node>,
     model: &NamedModel,
     body: &[u8],
-    received: Instant,
+    arrival: Arrival,
 ) -> Result<(Admitted, Writer), Error> {
     let takes_images = model.built_in().is_some_and(|model| matches!(model.encoder, Encoder::Image(_)));
     let is_file =
@@ -134,7 +134,7 @@ pub fn read(
     let text =
         if is_file { format!(r#"{{"inputs": "{}"}}"#, STANDARD.encode(body)).into() } else { body::as_text(body)? };
     let (call, task) =
-        (Call { node, model, takes_images, received }, model.built_in().map_or(Task::Embedding, |model| model.task()));
+        (Call { node, model, takes_images, arrival }, model.built_in().map_or(Task::Embedding, |model| model.task()));
     let glance = || parse_object::<Glance>(&text);
     let is_similarity = |inputs: &RawValue| !takes_images && inputs.get().starts_with('{');
     match (route, task) {
@@ -144,7 +144,7 @@ pub fn read(
         }
         (_, Task::Embedding) => call.embed(parse_object(&text)?),
         (Route::Rerank | Route::Any, Task::Reranking) => match glance()? {
-            Glance { documents: Some(_), .. } => cohere::read(node, &text, received, Some(&model.name)),
+            Glance { documents: Some(_), .. } => cohere::read(node, &text, arrival, Some(&model.name)),
             Glance { query: None, .. } if matches!(route, Route::Any) => call.predict(parse_object(&text)?),
             _ => call.rerank(parse_object(&text)?),
         },
@@ -179,7 +179,7 @@ impl Call<'_> {
                 ),
             };
         }
-        Ok((Ask { model: Some(self.model.name.to_string()), ..ask }.admit(self.node, self.received)?, Box::new(write)))
+        Ok((Ask { model: Some(self.model.name.to_string()), ..ask }.admit(self.node, self.arrival)?, Box::new(write)))
     }
 
     fn embed(&self, request: EmbedRequest) -> Result<(Admitted, Writer), Error> {

@@ -100,8 +100,8 @@ async fn serve(ready: Arrived, route: Route, name: Option<String>, request: Requ
                 Err(Error::new(Code::MethodNotAllowed, "this route takes the other of GET and POST"))
             }
             _ => {
-                translate(ready.node, request, move |node, body, received| {
-                    bodies::read(route, node, &model, body, received)
+                translate(ready.node, request, move |node, body, arrival| {
+                    bodies::read(route, node, &model, body, arrival)
                 })
                 .await
             }
