@@ -146,12 +146,13 @@ fn through_another_batchd_every_route_and_option_gives_the_answer_that_it_gives_
         ("vit", family("vit")),
         ("f", "python = 'scripted.py:run'".into()),
     ];
-    let far = models.iter().map(|(name, keys)| format!("[models.far-{name}]\n{keys}\n"));
-    let far = Daemon::spawn(&mut script.command(&far.collect::<String>()));
-    let url = overflow_to(&far);
-    let near =
-        models.iter().map(|(name, keys)| format!("[models.{name}]\n{keys}\n{url}overflow_model = 'far-{name}'\n"));
-    let near = Daemon::spawn(&mut script.command(&near.collect::<String>()));
+    let serve = |pipeline: &str, overflow: &str| {
+        let tables: String = models.iter().map(|(name, keys)| format!("[models.{name}]\n{keys}\n{overflow}")).collect();
+        let steps = "text.model = 'f'\nvector = { model = 'm', from = 'text' }";
+        Daemon::spawn(&mut script.command(&format!("{tables}{pipeline}\n{steps}\n{overflow}")))
+    };
+    let far = serve("[pipelines.theirs]", "");
+    let near = serve("[pipelines.p]\noverflow_model = 'theirs'", &overflow_to(&far));
 
     let (texts, long) = (["the cat", "a b c", "sat"], format!("{}cat", "a ".repeat(200)));
     let calls = [
@@ -166,6 +167,12 @@ fn through_another_batchd_every_route_and_option_gives_the_answer_that_it_gives_
         ("/v1/infer", json!({"model": "vit", "input": as_image(&image_file("plain.png"))})),
         ("/v1/infer", json!({"model": "f", "input": [[1], null, {"refuse": "no"}], "partial": true})),
         ("/v1/embeddings", json!({"model": "m", "input": texts, "dimensions": 5, "normalize": true})),
+        ("/v1/infer", json!({"model": "p", "input": ["a", 7], "dimensions": 3, "partial": true})),
+        (
+            "/v1/infer",
+            json!({"model": "p", "input": texts, "outputs": ["text", "vector"], "encoding_format": "base64"}),
+        ),
+        ("/v1/embeddings", json!({"model": "p", "input": texts, "encoding_format": "base64", "normalize": true})),
         ("/v1/embeddings", json!({"model": "f", "input": [[0.5, 2]], "encoding_format": "base64"})),
         ("/models/m/embed", json!({"inputs": texts})),
         ("/models/m/similarity", json!({"inputs": {"source_sentence": "cat", "sentences": texts}})),
@@ -225,15 +232,17 @@ fn what_would_be_refused_for_load_is_forwarded_and_counts_as_a_success() {
 #[test]
 fn callers_whose_processor_is_lost_while_they_wait_are_forwarded_and_submissions_stay() {
     let [here, there] = [(); 2].map(|()| Scripted::new());
-    let far = there.serve("");
-    let near = here.serve(&overflow_to(&far));
+    let pipeline = "[pipelines.p]\nonly.model = 'f'\n";
+    let far = there.serve(pipeline);
+    let near = here.serve(&format!("{0}{pipeline}{0}", overflow_to(&far)));
     there.write("go", "");
     let input = json!([{"wait_for": "go"}]);
     thread::scope(|scope| {
-        let callers = [json!({"input": input}), json!({"input": input, "id": "named"})];
+        let callers = [("f", None), ("f", Some("named")), ("p", None)]
+            .map(|(model, id)| json!({"model": model, "id": id, "input": input}));
         let callers = callers.map(|request| scope.spawn(|| near.post("/v1/infer", request).expect(200)));
-        near.await_status("/queue/requests", 2);
-        near.submit(json!({"id": "queued", "input": "queued"}));
+        near.await_status("/queue/requests", 3);
+        near.submit(json!({"model": "f", "id": "queued", "input": "queued"}));
         here.write("scripted.py", "raise SystemExit(1)");
         kill_process(near.processor(), Signal::KILL).unwrap();
         for answer in callers.map(|caller| caller.join().unwrap()) {
@@ -475,7 +484,7 @@ fn a_private_certificate_and_a_key_file_are_read_again_at_a_reload() {
 fn settings_that_cannot_work_are_refused_without_showing_a_secret() {
     let (script, url) = (Scripted::new(), "overflow_url = 'http://127.0.0.1:1/v1'");
     let cases = [
-        (tiny("overflow_model = 'm'"), "only for a model with `overflow_url`"),
+        (tiny("overflow_model = 'm'"), "needs `overflow_url`"),
         (tiny("overflow_url = 'user:secret@127.0.0.1'"), "must be a URL"),
         (tiny("overflow_url = 'http://user:secret@127.0.0.1"), "line 3"),
         (tiny("overflow_url = 'http://user:secret@127.0.0.1'\noverflow_key_file = 'key'"), "only one of"),
@@ -485,11 +494,14 @@ fn settings_that_cannot_work_are_refused_without_showing_a_secret() {
         (tiny(&format!("{url}\noverflow_ca_cert = 'ca'")), "https"),
         (tiny(&format!("{url}\noverflow_timeout = '0s'")), "more than zero"),
         (Scripted::model("f") + url, "embeds text"),
+        (tiny(&format!("[pipelines.p]\nonly.model = 'm'\n{url}\noverflow_key = 'secret'")), "overflow_key_file"),
     ];
     for (toml, words) in cases {
         let Err(message) = Daemon::try_spawn(&mut script.command(&toml)) else { panic!("{toml} was taken") };
         assert!(message.contains(words) && !message.contains("secret"), "{message}");
     }
-    let file = script.write_config(&tiny("overflow_url = 'http://user:secret@127.0.0.1:1/?secret'"));
-    assert!(stdout(batchd().arg("check").arg(file)).contains("overflow_url = \"http://127.0.0.1:1\"\n"));
+    let url = "overflow_url = 'http://user:secret@127.0.0.1:1/?secret'";
+    let file = script.write_config(&tiny(&format!("{url}\n[pipelines.p]\nonly.model = 'm'\n{url}")));
+    let printed = stdout(batchd().arg("check").arg(file));
+    assert_eq!(printed.matches("overflow_url = \"http://127.0.0.1:1\"\n").count(), 2, "{printed}");
 }

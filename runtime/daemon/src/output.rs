@@ -100,15 +100,15 @@ pub fn unit_vector(vector: &[f32]) -> Vec<f32> {
     vector.iter().map(|&value| (f64::from(value) / length) as f32).collect()
 }
 
-/// Finite numbers, written in either [`Format`].
-pub fn read_vector(json: &RawValue) -> Option<Vec<f32>> {
+/// This many finite numbers, written in either [`Format`].
+pub fn read_vector(json: &RawValue, dimensions: usize) -> Option<Vec<f32>> {
     let vector: Vec<f32> = if json.get().starts_with('"') {
         let bytes = STANDARD.decode(serde_json::from_str::<String>(json.get()).ok()?).ok()?;
         bytes.len().is_multiple_of(size_of::<f32>()).then(|| bytemuck::pod_collect_to_vec(&bytes))?
     } else {
         serde_json::from_str(json.get()).ok()?
     };
-    vector.iter().all(|value| value.is_finite()).then_some(vector)
+    (vector.len() == dimensions && vector.iter().all(|value| value.is_finite())).then_some(vector)
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize, ToSchema)]

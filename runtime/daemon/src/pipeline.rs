@@ -75,6 +75,7 @@ impl Pipeline {
 }
 
 /// One request's way through a pipeline.
+#[derive(Clone)]
 pub struct Passage {
     pub node: Arc<Node>,
     pub pipeline: Arc<Pipeline>,
@@ -93,6 +94,15 @@ impl Passage {
         Intake::new(&self.node.catalog, *id, default_prompt, &self.options)
             .map(Some)
             .map_err(|error| in_step(step, error))
+    }
+
+    /// The length of its outputs, if those are a built-in step's vectors and not JSON.
+    pub fn dimensions(&self) -> Option<usize> {
+        let Feed::One(wanted) = &self.wanted else { return None };
+        match self.intake(self.pipeline.0.iter().find(|step| step.name == *wanted)?).ok()??.shape {
+            Shape::Vector { dimensions, .. } => Some(dimensions),
+            Shape::Scores(_) => None,
+        }
     }
 
     /// Checks the options against the steps that will run, and estimates the bytes of all their outputs for one item.

@@ -17,7 +17,7 @@ use batchd_models::{Encoder, Model, Reading, Repository, Source};
 
 use super::{Catalog, Function, Identity, Kind, LoadedModel, NamedModel};
 use crate::{
-    config::{Config, ModelConfig, Origin, Program},
+    config::{Config, ModelConfig, Origin, PipelineConfig, Program},
     lease::{Lease, Runtime},
     overflow::FarSide,
     pipeline::Pipeline,
@@ -48,11 +48,12 @@ impl Reader<'_> {
             };
             added.with_context(|| format!("cannot load the model {name}"))?;
         }
-        for (name, steps) in &self.config.pipelines {
-            let pipeline = Pipeline::new(steps, &catalog.names)?;
-            let models: Vec<_> = steps.0.values().map(|step| &catalog.names[&step.model].fingerprint).collect();
+        for (name, config @ PipelineConfig(steps, overflow)) in &self.config.pipelines {
+            let kind = Kind::Pipeline(Arc::new(Pipeline::new(config, &catalog.names)?));
+            let models: Vec<_> = steps.values().map(|step| &catalog.names[&step.model].fingerprint).collect();
             let fingerprint = blake3::hash(&serde_json::to_vec(&(steps, models))?);
-            catalog.name(name, Kind::Pipeline(Arc::new(pipeline)), fingerprint, None);
+            let overflow = self.far_side(name, &kind, overflow).with_context(|| format!("[pipelines.{name}]"))?;
+            catalog.name(name, kind, fingerprint, overflow);
         }
         Ok(catalog)
     }

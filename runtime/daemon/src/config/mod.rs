@@ -270,9 +270,9 @@ impl Config {
         for (name, model) in &mut config.models {
             model.resolve(base).with_context(|| format!("[models.{name}]"))?;
         }
-        for (name, pipeline) in &config.pipelines {
+        for (name, pipeline) in &mut config.pipelines {
             ensure!(!config.models.contains_key(name), "{name:?} names both a model and a pipeline");
-            pipeline.check(&config.models).with_context(|| format!("[pipelines.{name}]"))?;
+            pipeline.resolve(base, &config.models).with_context(|| format!("[pipelines.{name}]"))?;
         }
         Ok(config)
     }

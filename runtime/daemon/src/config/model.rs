@@ -169,18 +169,8 @@ impl ModelConfig {
             ("memory_limit", self.memory_limit.is_some()),
             ("env", !self.env.is_empty()),
         ];
-        let of_overflow = [
-            ("overflow_model", self.overflow_model.is_some()),
-            ("overflow_key_file", self.overflow_key_file.is_some()),
-            ("overflow_key_env", self.overflow_key_env.is_some()),
-            ("overflow_ca_cert", self.overflow_ca_cert.is_some()),
-            ("overflow_fingerprint", self.overflow_fingerprint.is_some()),
-            ("overflow_timeout", self.overflow_timeout.is_some()),
-            ("overflow_max_requests", self.overflow_max_requests.is_some()),
-        ];
         for (keys, applies, kind) in [
-            (&of_overflow[..], self.overflow_url.is_some(), "`overflow_url`"),
-            (&of_built_in, !self.is_function(), "`source`"),
+            (&of_built_in[..], !self.is_function(), "`source`"),
             (&of_function, self.is_function(), "`python` or `command`"),
             (&[("interpreter", self.interpreter.is_some())], self.python.is_some(), "`python`"),
         ] {
@@ -192,7 +182,19 @@ impl ModelConfig {
         if self.is_function() { self.resolve_function(base) } else { self.resolve_source(base) }
     }
 
-    fn resolve_overflow(&mut self, base: &Path) -> Result<()> {
+    pub(super) fn resolve_overflow(&mut self, base: &Path) -> Result<()> {
+        let of_overflow = [
+            ("overflow_model", self.overflow_model.is_some()),
+            ("overflow_key_file", self.overflow_key_file.is_some()),
+            ("overflow_key_env", self.overflow_key_env.is_some()),
+            ("overflow_ca_cert", self.overflow_ca_cert.is_some()),
+            ("overflow_fingerprint", self.overflow_fingerprint.is_some()),
+            ("overflow_timeout", self.overflow_timeout.is_some()),
+            ("overflow_max_requests", self.overflow_max_requests.is_some()),
+        ];
+        if let Some((key, _)) = of_overflow.iter().find(|(_, is_set)| *is_set && self.overflow_url.is_none()) {
+            bail!("`{key}` needs `overflow_url`");
+        }
         let Some(address) = &self.overflow_url else { return Ok(()) };
         let (url, _) = address.endpoint()?;
         let has_user = !url.username().is_empty() || url.password().is_some();

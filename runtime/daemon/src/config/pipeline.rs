@@ -1,18 +1,63 @@
-//! A `[pipelines.NAME]` table: steps by name, each a model and what feeds it.
+//! A `[pipelines.NAME]` table: steps by name, each a model and what feeds it, and the keys of an overflow.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, fmt, path::Path};
 
 use anyhow::{Context, Result, bail, ensure};
-use serde::{Deserialize, Serialize};
+use serde::{
+    Deserialize, Deserializer, Serialize, Serializer,
+    de::{Error, MapAccess, Visitor},
+};
 
 use super::ModelConfig;
 
 /// What `from` calls the request's own item.
 pub const INPUT: &str = "input";
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
-#[serde(transparent)]
-pub struct PipelineConfig(pub BTreeMap<String, StepConfig>);
+/// The steps, and a model's table that has only its `overflow_` keys.
+#[derive(Debug, Clone)]
+pub struct PipelineConfig(pub BTreeMap<String, StepConfig>, pub ModelConfig);
+
+/// `#[serde(flatten)]` would lose the place of a fault in a step.
+struct PipelineVisitor;
+
+impl<'de> Visitor<'de> for PipelineVisitor {
+    type Value = PipelineConfig;
+
+    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str("a table of steps")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut table: A) -> Result<PipelineConfig, A::Error> {
+        let (mut steps, mut overflow) = (BTreeMap::new(), toml::Table::new());
+        while let Some(key) = table.next_key::<String>()? {
+            if key.starts_with("overflow_") {
+                overflow.insert(key, table.next_value()?);
+            } else {
+                steps.insert(key, table.next_value()?);
+            }
+        }
+        Ok(PipelineConfig(steps, overflow.try_into().map_err(A::Error::custom)?))
+    }
+}
+
+impl<'de> Deserialize<'de> for PipelineConfig {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_map(PipelineVisitor)
+    }
+}
+
+impl Serialize for PipelineConfig {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        #[derive(Serialize)]
+        struct Table<'a> {
+            #[serde(flatten)]
+            overflow: &'a ModelConfig,
+            #[serde(flatten)]
+            steps: &'a BTreeMap<String, StepConfig>,
+        }
+        Table { overflow: &self.1, steps: &self.0 }.serialize(serializer)
+    }
+}
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(deny_unknown_fields, expecting = "a step, such as { model = \"name\", from = \"step\" }")]
@@ -44,7 +89,9 @@ impl Feed {
 }
 
 impl PipelineConfig {
-    pub(super) fn check(&self, models: &BTreeMap<String, ModelConfig>) -> Result<()> {
+    /// Checks it, and makes its paths absolute, as seen from `base`.
+    pub(super) fn resolve(&mut self, base: &Path, models: &BTreeMap<String, ModelConfig>) -> Result<()> {
+        self.1.resolve_overflow(base)?;
         ensure!(!self.0.is_empty(), "it has no step");
         ensure!(!self.0.contains_key(INPUT), "no step can be called {INPUT:?}, which names the request's own item");
         for (name, step) in &self.0 {

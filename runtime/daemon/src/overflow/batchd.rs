@@ -1,6 +1,6 @@
-//! A request to another batchd's `/v1/infer`. It asks for whole vectors or logits, which are then shaped here.
+//! A request to another batchd's `/v1/infer`. A built-in model is asked for whole vectors or logits, to be shaped here.
 
-use std::{collections::HashMap, time::Duration};
+use std::{collections::HashMap, num::NonZeroUsize, time::Duration};
 
 use batchd_core::{Error, Few, child::Json};
 use batchd_models::{Model, Side, Task};
@@ -10,9 +10,11 @@ use serde_json::value::RawValue;
 use super::{Detour, Fault, Reply, ServedBy, cargo::Cargo};
 use crate::{
     answer::to_json,
+    config::Feed,
     intake::Options,
     items::Given,
     output::{Format, read_vector},
+    pipeline::Passage,
     value::Output,
 };
 
@@ -26,8 +28,18 @@ struct Request<'a> {
     truncate: Option<bool>,
     truncation_direction: Option<Side>,
     prompt_name: Option<&'a str>,
+    #[serde(flatten)]
+    shaping: Shaping<'a>,
+}
+
+#[derive(Default, Serialize)]
+struct Shaping<'a> {
+    outputs: Option<&'a [String]>,
     encoding_format: Format,
-    raw_scores: bool,
+    dimensions: Option<NonZeroUsize>,
+    normalize: Option<bool>,
+    raw_scores: Option<bool>,
+    top_k: Option<NonZeroUsize>,
 }
 
 #[derive(Serialize)]
@@ -52,12 +64,24 @@ struct Answer<'a> {
 
 /// `None` if `/v1/infer` has no way to ask for it.
 pub fn write(detour: &Detour, cargo: &Cargo, time_left: Duration) -> Option<Vec<u8>> {
-    let (input, raw_scores) = match cargo {
+    let Options { truncate, truncation_direction, ref prompt_name, dimensions, normalize, raw_scores, top_k, .. } =
+        detour.options;
+    let (input, shaping) = match cargo {
         Cargo::BuiltIn(_, intake, items) if intake.needs_its_route(items) => return None,
-        Cargo::BuiltIn(_, intake, items) => (Input::Given(items), intake.shape.scoring().is_some()),
-        Cargo::Values(_, values) => (Input::Values(values), false),
+        Cargo::BuiltIn(_, intake, items) => {
+            let raw_scores = Some(intake.shape.scoring().is_some());
+            (Input::Given(items), Shaping { encoding_format: Format::Base64, raw_scores, ..Shaping::default() })
+        }
+        Cargo::Values(_, values) => (Input::Values(values), Shaping::default()),
+        // A step's output is shaped before it feeds the next, so only the far side can do that.
+        Cargo::Steps(Passage { wanted, format, .. }, values) => {
+            let outputs = matches!(wanted, Feed::Several(_)).then(|| wanted.names());
+            (
+                Input::Values(values),
+                Shaping { outputs, encoding_format: *format, dimensions, normalize, raw_scores, top_k },
+            )
+        }
     };
-    let Options { truncate, truncation_direction, ref prompt_name, .. } = detour.options;
     Some(to_json(&Request {
         model: &detour.far_side.model,
         input,
@@ -67,12 +91,12 @@ pub fn write(detour: &Detour, cargo: &Cargo, time_left: Duration) -> Option<Vec<
         truncate,
         truncation_direction,
         prompt_name: prompt_name.as_deref(),
-        encoding_format: Format::Base64,
-        raw_scores,
+        shaping,
     }))
 }
 
-pub fn read(detour: &Detour, count: usize, body: &[u8]) -> Result<Reply, Fault> {
+pub fn read(detour: &Detour, cargo: &Cargo, body: &[u8]) -> Result<Reply, Fault> {
+    let count = cargo.count();
     let Answer { output, errors, tokens, truncated, served_by } = serde_json::from_slice(body).map_err(|_| {
         Fault::bad_answer("is not batchd's; the URL of an OpenAI-style endpoint must end in /v1 or /embeddings")
     })?;
@@ -86,10 +110,12 @@ pub fn read(detour: &Detour, count: usize, body: &[u8]) -> Result<Reply, Fault> 
         let index = index.ok_or_else(|| Fault::bad_answer("has an error where none can be"))?;
         failures[index] = Some(Error::in_short(code, &message).at(index));
     }
-    let read_output = |(json, failure): (&RawValue, Option<Error>)| match (failure, detour.model.built_in()) {
-        (Some(error), _) => Some(Err(error)),
-        (None, Some(model)) => read_numbers(model, json).map(Output::Vector).map(Ok),
-        (None, None) => Some(Ok(Output::Json(json.to_owned()))),
+    let of_steps = if let Cargo::Steps(passage, _) = cargo { passage.dimensions() } else { None };
+    let read_output = |(json, failure): (&RawValue, Option<Error>)| match (failure, detour.model.built_in(), of_steps) {
+        (Some(error), ..) => Some(Err(error)),
+        (None, Some(model), _) => read_numbers(model, json).map(Output::Vector).map(Ok),
+        (None, None, Some(dimensions)) => read_vector(json, dimensions).map(Output::Vector).map(Ok),
+        (None, None, None) => Some(Ok(Output::Json(json.to_owned()))),
     };
     let outputs: Option<Few<_>> = output.into_iter().zip(failures).map(read_output).collect();
     let outputs = outputs.ok_or_else(|| Fault::bad_answer("has an output that this model cannot give"))?;
@@ -99,7 +125,7 @@ pub fn read(detour: &Detour, count: usize, body: &[u8]) -> Result<Reply, Fault> 
 /// What the model's network gave.
 fn read_numbers(model: &Model, json: &RawValue) -> Option<Vec<f32>> {
     let logits = match &model.labels {
-        None => return read_vector(json).filter(|vector| vector.len() == model.network.dimensions),
+        None => return read_vector(json, model.network.dimensions),
         Some(_) if model.task() == Task::Reranking => vec![serde_json::from_str(json.get()).ok()?],
         Some(labels) => in_order_of(&labels.names, json)?,
     };

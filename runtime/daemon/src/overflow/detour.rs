@@ -15,7 +15,7 @@ use super::{
 };
 use crate::{
     budget::Reservation,
-    catalog::NamedModel,
+    catalog::{Kind, NamedModel},
     intake::{Options, Tally},
     node::Node,
     pool::by_size,
@@ -51,7 +51,12 @@ struct Parcel {
 }
 
 fn is_for_overflow(error: &Error) -> bool {
-    matches!(error.code, Code::Overloaded | Code::DeviceMemoryFull) || *error == no_processor()
+    match error.code {
+        Code::Overloaded | Code::DeviceMemoryFull => true,
+        // A pipeline puts its step's name first.
+        Code::Unavailable => error.message.ends_with(&no_processor().message),
+        _ => false,
+    }
 }
 
 impl Detour {
@@ -170,7 +175,7 @@ impl Detour {
         let (Parcel { mut slot, cargo, cargo_bytes, body, tokens }, began) = (parcel, Instant::now());
         let exchange = async {
             slot.open();
-            self.exchange(body, cargo.count(), tokens).await
+            self.exchange(body, cargo.clone(), tokens).await
         };
         let reply = tokio::select! {
             biased;
@@ -194,13 +199,18 @@ impl Detour {
         }
     }
 
-    async fn exchange(self: &Arc<Self>, body: Vec<u8>, items: usize, tokens: u64) -> Result<Reply, Fault> {
-        let numbers = items * self.model.built_in().map_or(0, |model| model.network.dimensions);
+    async fn exchange(self: &Arc<Self>, body: Vec<u8>, cargo: Arc<Cargo>, tokens: u64) -> Result<Reply, Fault> {
+        let dimensions = |named: &NamedModel| named.built_in().map_or(0, |model| model.network.dimensions);
+        let numbers = cargo.count()
+            * match &self.model.kind {
+                Kind::Pipeline(pipeline) => pipeline.steps().iter().map(|step| dimensions(&step.model)).sum(),
+                _ => dimensions(&self.model),
+            };
         let most_bytes = self.node.config.max_body_bytes.0.saturating_add(numbers as u64 * MOST_NUMBER_BYTES);
         let (received, this) = (self.far_side.post(body, most_bytes, &self.node.transfers).await?, self.clone());
         by_size(received.bytes().len(), move || match this.far_side.dialect {
-            Dialect::Batchd => batchd::read(&this, items, received.bytes()),
-            Dialect::OpenAi => openai::read(&this, items, tokens, received.bytes()),
+            Dialect::Batchd => batchd::read(&this, &cargo, received.bytes()),
+            Dialect::OpenAi => openai::read(&this, cargo.count(), tokens, received.bytes()),
         })
         .await
     }

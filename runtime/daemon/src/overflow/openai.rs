@@ -62,8 +62,7 @@ pub fn read(detour: &Detour, count: usize, tokens: u64, body: &[u8]) -> Result<R
     }
     let dimensions = model.network.dimensions;
     let read_output = |Embedding { embedding, .. }| {
-        let is_usable = |vector: &Vec<f32>| vector.len() == dimensions && vector.iter().any(|&value| value != 0.0);
-        let vector = read_vector(embedding).filter(is_usable)?;
+        let vector = read_vector(embedding, dimensions).filter(|vector| vector.iter().any(|&value| value != 0.0))?;
         Some(Ok(Output::Vector(if model.normalized { unit_vector(&vector) } else { vector })))
     };
     let outputs: Option<Few<_>> = data.into_iter().map(read_output).collect();
