@@ -75,6 +75,7 @@ impl Pipeline {
 }
 
 /// One request's way through a pipeline.
+#[derive(Clone)]
 pub struct Passage {
     pub node: Arc<Node>,
     pub pipeline: Arc<Pipeline>,
@@ -95,10 +96,19 @@ impl Passage {
             .map_err(|error| in_step(step, error))
     }
 
+    /// The length of its outputs, if those are a built-in step's vectors and not JSON.
+    pub fn dimensions(&self) -> Option<usize> {
+        let Feed::One(wanted) = &self.wanted else { return None };
+        match self.intake(self.pipeline.0.iter().find(|step| step.name == *wanted)?).ok()??.shape {
+            Shape::Vector { dimensions, .. } => Some(dimensions),
+            Shape::Scores(_) => None,
+        }
+    }
+
     /// Checks the options against the steps that will run, and estimates the bytes of all their outputs for one item.
     /// A built-in step's inputs are yet to be made, so they count as the shortest there can be.
     pub fn estimate(&self, name: &str, items: u64) -> Result<(u64, Demand), Error> {
-        let (mut bytes, mut demand, mut has_vectors, mut has_scores) = (0, Demand(Few::new()), false, false);
+        let (mut bytes, mut demand, mut has_vectors, mut has_scores) = (0, Demand::new(Few::new()), false, false);
         for step in self.pipeline.needed(&self.wanted).into_iter().map(|place| &self.pipeline.0[place]) {
             let mut item_cost = 1;
             if let Kind::Function(function) = &step.model.kind {

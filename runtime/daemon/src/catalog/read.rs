@@ -17,8 +17,9 @@ use batchd_models::{Encoder, Model, Reading, Repository, Source};
 
 use super::{Catalog, Function, Identity, Kind, LoadedModel, NamedModel};
 use crate::{
-    config::{Config, ModelConfig, Origin, Program},
+    config::{Config, ModelConfig, Origin, PipelineConfig, Program},
     lease::{Lease, Runtime},
+    overflow::FarSide,
     pipeline::Pipeline,
     value::{ITEM_BYTES, Input},
 };
@@ -47,11 +48,12 @@ impl Reader<'_> {
             };
             added.with_context(|| format!("cannot load the model {name}"))?;
         }
-        for (name, steps) in &self.config.pipelines {
-            let pipeline = Pipeline::new(steps, &catalog.names)?;
-            let models: Vec<_> = steps.0.values().map(|step| &catalog.names[&step.model].fingerprint).collect();
+        for (name, config @ PipelineConfig(steps, overflow)) in &self.config.pipelines {
+            let kind = Kind::Pipeline(Arc::new(Pipeline::new(config, &catalog.names)?));
+            let models: Vec<_> = steps.values().map(|step| &catalog.names[&step.model].fingerprint).collect();
             let fingerprint = blake3::hash(&serde_json::to_vec(&(steps, models))?);
-            catalog.name(name, Kind::Pipeline(Arc::new(pipeline)), fingerprint);
+            let overflow = self.far_side(name, &kind, overflow).with_context(|| format!("[pipelines.{name}]"))?;
+            catalog.name(name, kind, fingerprint, overflow);
         }
         Ok(catalog)
     }
@@ -97,8 +99,9 @@ impl Reader<'_> {
         let named_prompts: Vec<_> = model.prompts.named.iter().map(|(name, prompt)| (name, prompt.text())).collect();
         let settings = serde_json::to_vec(&(precision, default_prompt.text(), named_prompts))?;
         let fingerprint = blake3::keyed_hash(model.fingerprint.as_bytes(), &settings);
-        let model = model.clone();
-        catalog.name(name, Kind::BuiltIn { id, default_prompt, model }, fingerprint);
+        let kind = Kind::BuiltIn { id, default_prompt, model: model.clone() };
+        let overflow = self.far_side(name, &kind, config)?;
+        catalog.name(name, kind, fingerprint, overflow);
         Ok(())
     }
 
@@ -152,20 +155,33 @@ impl Reader<'_> {
             usual_output_bytes,
         });
         catalog.functions.push(function.clone());
-        catalog.name(name, Kind::Function(function), fingerprint);
+        let kind = Kind::Function(function);
+        let overflow = self.far_side(name, &kind, config)?;
+        catalog.name(name, kind, fingerprint, overflow);
         Ok(())
+    }
+
+    fn far_side(&self, name: &str, kind: &Kind, config: &ModelConfig) -> Result<Option<Arc<FarSide>>> {
+        let address = config.overflow_url.as_ref().filter(|_| !self.config.is_offline);
+        address.map(|address| FarSide::new(address, name, kind, config).map(Arc::new)).transpose()
     }
 }
 
 impl Catalog {
-    fn name(&mut self, name: &str, kind: Kind, fingerprint: blake3::Hash) {
+    fn name(&mut self, name: &str, kind: Kind, fingerprint: blake3::Hash, overflow: Option<Arc<FarSide>>) {
         let labels: BTreeSet<_> = match &kind {
             Kind::BuiltIn { id, .. } => self.loaded[id].identity.wants.labels.iter().collect(),
             Kind::Function(function) => function.wants.labels.iter().collect(),
             Kind::Pipeline(pipeline) => pipeline.steps().iter().flat_map(|step| &*step.model.labels).collect(),
         };
         let labels = labels.into_iter().cloned().collect();
-        let named = NamedModel { name: name.into(), kind, fingerprint: fingerprint.to_hex()[..16].to_owned(), labels };
+        let named = NamedModel {
+            name: name.into(),
+            kind,
+            fingerprint: fingerprint.to_hex()[..16].to_owned(),
+            labels,
+            overflow,
+        };
         self.names.insert(name.to_owned(), Arc::new(named));
     }
 }
