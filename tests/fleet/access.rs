@@ -28,7 +28,7 @@ fn a_password_comes_from_a_file_or_the_url_and_is_never_shown() {
     let address = nats.address(0);
     script.write("password", &format!("\u{feff}{SECRET}\r\n"));
     assert_joins(&script, &format!("nats = '{address}'\nuser = 'ann'\npassword_file = 'password'"));
-    assert_joins(&script, &format!("nats = 'nats://ann:s3cr%40t%2Fword@{address}'"));
+    assert_joins(&script, &format!("nats = ['nats://ann:s3cr%40t%2Fword@{address}']"));
     for url in [format!("nats://ann:s3cr-wrong@{address}"), format!("nats://{address}"), "http://ann:s3cr@host".into()]
     {
         let refusal = Daemon::try_spawn(&mut command(&script, &format!("nats = '{url}'"))).err().unwrap();

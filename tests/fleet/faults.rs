@@ -79,8 +79,8 @@ fn a_node_that_is_stopped_hands_its_work_back() {
 #[test]
 fn a_node_whose_device_is_suspended_or_whose_function_is_down_leaves_its_work_to_others() {
     let (nats, scripts) = (Nats::one(), [(); 2].map(|()| Scripted::new()));
+    let down = nats.function(&scripts[0], "example = 0");
     scripts[0].write("down", "");
-    let down = nats.function(&scripts[0], "");
     down.submit((0..40).map(|number| json!({"input": number})).collect());
     eventually("its function was down", || down.get("/health").status == 503);
     let sound = nats.function(&scripts[1], "");

@@ -137,7 +137,10 @@ impl Drop for Nats {
         for number in 0..self.servers.len() {
             self.kill(number);
             if std::thread::panicking() {
-                eprintln!("{}", fs::read_to_string(self.folder.path().join(format!("{number}.log"))).unwrap());
+                let log = fs::read_to_string(self.folder.path().join(format!("{number}.log"))).unwrap();
+                log.lines()
+                    .filter(|line| !line.contains("[INF]") && !line.contains("route"))
+                    .for_each(|line| eprintln!("{line}"));
             }
         }
     }

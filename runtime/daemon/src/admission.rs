@@ -60,24 +60,14 @@ impl Demand {
             let behind = (behind as f64 * cost as f64 / self.cost() as f64) as u64;
             let forecast = node.runtime.forecast(Prospect { model, cost, patient, behind });
             let (alone, starts_in, limit) = (forecast.alone, forecast.starts_in, node.config.max_queue_time);
-            if alone / HOPELESS > time_left {
-                let message = format!("this would take about {alone:.1?}, which is past its timeout");
-                return Err(Error::new(Code::DeadlineExceeded, message));
-            }
-            if !patient && starts_in > limit {
+            let timing = check_timing(alone, forecast.ends_in, time_left);
+            if !patient && starts_in > limit && timing.as_ref().err().is_none_or(|late| late.code == Code::Overloaded) {
                 let message = format!(
                     "this would wait about {starts_in:.1?}, and max_queue_time is {limit:?}; try again later, or submit it to /v1/requests"
                 );
                 return Err(overloaded(message, starts_in - limit));
             }
-            let ends_in = forecast.ends_in - alone + alone / HOPELESS;
-            if ends_in > time_left {
-                let message = format!(
-                    "with the work that waits, this would take about {:.1?}, which is past its timeout",
-                    forecast.ends_in
-                );
-                return Err(overloaded(message, ends_in - time_left));
-            }
+            timing?;
         }
         Ok(())
     }

@@ -119,6 +119,10 @@ pub struct Receipt<'a> {
 struct ServedBy<'a> {
     #[schema(value_type = Vec<String>)]
     devices: Vec<Device>,
+    /// In a fleet.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(value_type = Option<Vec<String>>)]
+    nodes: Option<[&'a str; 1]>,
     fingerprint: &'a str,
     /// The server that the request was forwarded to, if it was.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -146,7 +150,12 @@ impl<'a> Receipt<'a> {
         devices.dedup();
         Self {
             truncated: has_tokens(about).then(|| about.tally.truncated()),
-            served_by: ServedBy { devices, fingerprint: &about.model.fingerprint, overflow: about.forwarded_to() },
+            served_by: ServedBy {
+                devices,
+                nodes: about.node.name.as_deref().map(|name| [name]),
+                fingerprint: &about.model.fingerprint,
+                overflow: about.forwarded_to(),
+            },
             timing: Timing { queue_ms: milliseconds(served.queue_time), batch_ms: milliseconds(served.batch_time) },
         }
     }

@@ -14,7 +14,7 @@ use prometheus_client::{
 use crate::{
     history::{Ended, History, STAGES, Totals},
     overflow::Fate,
-    status::{Process, Status, word},
+    status::{FleetStatus, Process, Status, word},
 };
 
 type Labels<'a> = &'a [(&'static str, &'a str)];
@@ -31,6 +31,7 @@ pub fn exposition(status: &Status, history: &History) -> String {
     scrape.add_node(status);
     scrape.add_processors(status);
     scrape.add_gpus(status);
+    status.fleet.iter().for_each(|fleet| scrape.add_fleet(fleet));
     let (mut registry, mut text) = (Registry::default(), String::new());
     registry.register_collector(Box::new(scrape));
     prometheus_text::encode(&mut text, &registry).expect("writing to a string cannot fail");
@@ -112,6 +113,17 @@ impl Scrape {
         self.gauge("machine_memory_total_bytes", "Memory, within the cgroup's limit.", &[], real(total));
         self.gauge("machine_memory_free_bytes", "The part that could still be taken.", &[], real(free));
         self.add_process("daemon", &[], &status.daemon);
+    }
+
+    fn add_fleet(&mut self, fleet: &FleetStatus) {
+        self.gauge("fleet_nodes", "Nodes that have been heard lately.", &[], real(fleet.nodes.len() as u64));
+        for queue in &fleet.queues {
+            let labels = &[("model", &*queue.model)];
+            self.gauge("fleet_model_nodes", "Nodes that have a processor for it.", labels, real(queue.nodes as u64));
+            self.gauge("fleet_items", "Submitted items that wait or run.", labels, real(queue.items_unfinished));
+            self.gauge("fleet_backlog_seconds", "The predicted time to serve them.", labels, queue.backlog_s);
+            self.gauge("fleet_work_seconds", "The time that one node would take.", labels, queue.work_s);
+        }
     }
 
     fn add_process(&mut self, prefix: &str, labels: Labels, Process { usage, .. }: &Process) {

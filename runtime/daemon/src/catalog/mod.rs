@@ -160,6 +160,10 @@ impl Catalog {
         found.ok_or_else(|| {
             let served: Vec<_> = self.names.keys().collect();
             match name {
+                _ if served.is_empty() => Error::new(
+                    Code::UnknownModel,
+                    "this node is a gateway, and serves no model; submit to /v1/requests",
+                ),
                 Some(name) => {
                     Error::new(Code::UnknownModel, format!("no model is named {name:.200?}; served here: {served:?}"))
                 }

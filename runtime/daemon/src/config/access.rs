@@ -72,6 +72,10 @@ pub fn without_the_key(error: toml::de::Error, text: &str) -> anyhow::Error {
         let lines = lines.filter(|&(at, line)| has_word(line) && (at == number || !line.trim_start().starts_with('#')));
         lines.last().map(|(at, _)| at)
     };
+    let has_password = |line: &str| ["nats", "tls://"].iter().any(|word| line.contains(word)) && line.contains('@');
+    if text.lines().take(number + 1).any(has_password) {
+        return anyhow!("line {} (not shown, since a NATS URL holds a password): {}", number + 1, error.message());
+    }
     let overflow = ["overflowurl", "overflowkey", "overflowapikey"].map(last_line_with).into_iter().max().flatten();
     match (last_line_with("apikey"), overflow) {
         (key, Some(at)) if key <= Some(at) => {

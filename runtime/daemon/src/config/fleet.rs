@@ -52,13 +52,21 @@ pub struct FleetConfig {
 
 /// A URL may hold a password, so it is checked only when it is used, and shown only as its host and port.
 #[derive(Clone, Deserialize)]
-#[serde(transparent)]
-pub struct Servers(String);
+#[serde(untagged, expecting = "expected a URL, or a list of them")]
+pub enum Servers {
+    Separated(String),
+    Listed(Vec<String>),
+}
 
 impl Servers {
     pub fn addresses(&self) -> Result<Vec<ServerAddr>> {
         let address = |url: &str| url.trim().parse().ok().filter(|address: &ServerAddr| !address.is_websocket());
-        let addresses: Option<Vec<_>> = self.0.split(',').filter(|url| !url.trim().is_empty()).map(address).collect();
+        let urls = match self {
+            Self::Separated(urls) => std::slice::from_ref(urls),
+            Self::Listed(urls) => urls,
+        };
+        let urls = urls.iter().flat_map(|urls| urls.split(',')).filter(|url| !url.trim().is_empty());
+        let addresses: Option<Vec<_>> = urls.map(address).collect();
         addresses.filter(|addresses| !addresses.is_empty()).ok_or_else(|| {
             anyhow::anyhow!("`nats` must be URLs such as nats://host:4222 or tls://host:4222, separated by commas")
         })

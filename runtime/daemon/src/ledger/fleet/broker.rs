@@ -2,7 +2,7 @@
 
 use std::{path::PathBuf, sync::Arc, time::Duration};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use async_nats::{
     Client, ConnectErrorKind, ConnectOptions, Event, ServerAddr,
     jetstream::{
@@ -194,7 +194,13 @@ impl Broker {
             anyhow::anyhow!("{error}{advice}")
         })?;
         let stream::Config { name, description, num_replicas, .. } = &log.cached_info().config;
-        ensure!(description.as_deref() == Some(FORMAT), "the stream {name} is {description:?}, and not {FORMAT:?}");
+        if description.as_deref() != Some(FORMAT) {
+            *self.streams.write() = None;
+            bail!(
+                "the stream {name} is {:?}, and this batchd needs {FORMAT:?}",
+                description.as_deref().unwrap_or_default()
+            );
+        }
 
         let data = stream::Config { allow_direct: true, ..config("data", "data", *num_replicas) };
         let work = stream::Config { retention: RetentionPolicy::WorkQueue, ..config("work", "work.*", *num_replicas) };

@@ -30,7 +30,6 @@ struct Answer<'a> {
 #[derive(Serialize, Deserialize)]
 struct ServedBy {
     devices: BTreeSet<String>,
-    #[serde(default)]
     nodes: BTreeSet<String>,
     fingerprint: String,
 }

@@ -133,6 +133,10 @@ impl Fleet {
     async fn append(&self, number: u64, batch: &[u8]) -> Arc<[Outcome]> {
         loop {
             let send = async {
+                // Until the log has been opened, it may be of another format.
+                if self.broker.streams().is_err() {
+                    return tokio::time::sleep(RETRY_PAUSE / 25).await;
+                }
                 match self.send_frames(number, batch).await {
                     Ok(()) => {
                         while timeout(ECHO_TIME, self.applied.subscribe().changed()).await.is_ok() {}
