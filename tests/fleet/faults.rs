@@ -1,12 +1,12 @@
 //! Nodes and brokers that die, freeze or lose their network.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     sync::atomic::{AtomicUsize, Ordering::SeqCst},
     time::Duration,
 };
 
-use rustix::process::Signal;
+use rustix::process::{Signal, kill_process};
 use serde_json::{Value, json};
 
 use crate::{nats::Cable, *};
@@ -205,10 +205,18 @@ fn twenty_thousand_requests_outlive_a_node_and_then_a_broker() {
     let mut nats = Nats::start(3, "");
     let [first, second, doomed] = [(); 3].map(|()| nats.tiny(&[]));
     assert_eq!(first.status()["fleet"]["replicas"], 3);
+    let mut serving = BTreeSet::new();
     let words = ["a", "b", "c", "d", "e", "f", "the", "cat", "sat"];
     let text = |number: usize| Vec::from_iter([1, 9, 81, 729, 6561].map(|place| words[number / place % 9])).join(" ");
     let texts = Vec::from_iter((0..REQUESTS).map(text));
     let expected = Vec::from_iter(texts.chunks(5000).flat_map(|texts| first.embed(json!({"input": texts}))));
+
+    eventually("every node had served a submission", || {
+        first.submit(json!({"input": "a", "group": "first"}));
+        let drained = first.post("/v1/results", json!({"group": "first", "take": true, "wait": "1m"})).expect(200);
+        serving.insert(drained["results"][0]["served_by"]["nodes"][0].to_string());
+        serving.len() == 3
+    });
 
     let (taken, mut results) = (AtomicUsize::new(0), BTreeMap::new());
     std::thread::scope(|scope| {
@@ -231,18 +239,21 @@ fn twenty_thousand_requests_outlive_a_node_and_then_a_broker() {
             }
             assert!(last_news.elapsed() < Duration::from_secs(90), "only {} came: {}", results.len(), first.log());
             taken.store(results.len(), SeqCst);
-            doomed.take_if(|_| results.len() > REQUESTS / 3);
-            if results.len() > REQUESTS / 2 && !std::mem::replace(&mut has_killed_a_broker, true) {
+            // It dies with work in its hands: its processor is frozen first.
+            if let Some(node) = doomed.as_ref().filter(|_| results.len() > REQUESTS / 3) {
+                kill_process(node.processor(), Signal::STOP).unwrap();
+                doomed.take_if(|node| node.status()["processors"][0]["running"].is_object());
+            }
+            if doomed.is_none() && results.len() > REQUESTS / 2 && !std::mem::replace(&mut has_killed_a_broker, true) {
                 nats.kill(nats.leader_of("batchd-log"));
             }
         }
     });
-    let mut by_node = BTreeMap::<_, usize>::new();
+    assert!(nats.pids().len() == 2, "the requests were done before the deaths");
     for (number, result) in &results {
         assert!(vectors(&result["output"]) == [expected[*number].clone()], "{result}");
-        *by_node.entry(result["served_by"]["nodes"][0].as_str().unwrap()).or_default() += 1;
     }
-    assert_eq!(by_node.len(), 3, "{by_node:?}");
+
     second.await_status("/results", json!({"stored": 0, "bytes": 0}));
     assert_eq!(second.status()["store"]["unfinished"], 0);
 }

@@ -5,6 +5,7 @@ mod faults;
 mod nats;
 #[path = "../requests.rs"]
 mod requests;
+mod run;
 mod sharing;
 mod storage;
 #[path = "../support/mod.rs"]

@@ -3,7 +3,7 @@
 use std::{
     sync::{
         Arc,
-        atomic::{AtomicBool, Ordering::Relaxed},
+        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
     },
     time::{Duration, Instant},
 };
@@ -116,6 +116,7 @@ pub struct Backend {
     patience: Patience,
     /// A request's JSON, up to its first item.
     opening: String,
+    requests: AtomicU64,
 }
 
 impl Backend {
@@ -127,14 +128,18 @@ impl Backend {
         }
         let mut opening = serde_json::to_string(&fields)?;
         opening.pop();
-        Ok(Self { place, patience, opening: opening + r#","input":["# })
+        Ok(Self { place, patience, requests: 0.into(), opening: opening + r#","input":["# })
+    }
+
+    pub fn nodes(&self) -> usize {
+        if let Place::Remote(remote) = &self.place { remote.nodes() } else { 1 }
     }
 
     /// Each item is JSON.
     pub async fn results(&self, items: &[&str]) -> Result<Results> {
-        let mut retries = self.patience.retries();
+        let (mut retries, number) = (self.patience.retries(), self.requests.fetch_add(1, Relaxed));
         while !items.is_empty() {
-            match (self.infer(items).await, items) {
+            match (self.infer(number, items).await, items) {
                 (Ok(results), _) => {
                     self.patience.has_worked.fetch_or(results.outcomes.iter().any(Result::is_ok), Relaxed);
                     return Ok(results);
@@ -158,13 +163,13 @@ impl Backend {
         Ok(Results::default())
     }
 
-    async fn infer(&self, items: &[&str]) -> Result<Results, Failure> {
+    async fn infer(&self, number: u64, items: &[&str]) -> Result<Results, Failure> {
         let body = [&self.opening, &*items.join(","), "]}"].concat();
         match &self.place {
             Place::Local(local) => local.infer(body, &self.patience).await,
             Place::Remote(remote) => {
                 let remote = remote.clone();
-                let sent = tokio::task::spawn_blocking(move || remote.infer(body)).await;
+                let sent = tokio::task::spawn_blocking(move || remote.infer(number, body)).await;
                 sent.unwrap_or_else(|error| Err(Failure::Fatal(error.into())))
             }
         }

@@ -15,8 +15,10 @@ use super::{backend::Backend, progress::Progress, stop::Stop};
 /// A chunk is about this much work.
 const CHUNK_SECONDS: f64 = 1.0 / 16.0;
 const CHUNK_BYTES: usize = 1 << 20;
-/// What is in flight weighs at most this, and a chunk more.
+/// What is in flight for each node weighs at most this, and a chunk more.
 const WINDOW: usize = 2048;
+/// On a server each chunk takes a thread, and tokio has 512.
+const MOST_WINDOWS: usize = 15;
 /// So there are 32 full chunks in flight.
 const FULL_CHUNK_WEIGHT: usize = 64;
 /// So there are 64 MiB of rows.
@@ -77,7 +79,7 @@ impl Feed<'_> {
         let (started, mut done) = (Instant::now(), 0);
         loop {
             let (size, mut fresh) = (self.pace.rows(done as f64 / started.elapsed().as_secs_f64()), Vec::new());
-            while weight < WINDOW
+            while weight < WINDOW * self.backend.nodes().clamp(1, MOST_WINDOWS)
                 && let Some(chunk) = rows.chunk(size, CHUNK_BYTES)?
             {
                 weight += self.pace.weight(&chunk);

@@ -3,6 +3,7 @@
 mod backend;
 
 mod feed;
+mod fleet;
 mod local;
 mod model;
 mod options;
@@ -49,8 +50,9 @@ pub fn run(config_file: Option<&Path>, overrides: &Overrides, options: Options) 
     };
     let backend = Arc::new(Backend::new(place, patience, &model, &options.asked)?);
     let status = run_job(&backend, &model, (&sources, &target), options);
-    if let Place::Local(local) = &backend.place {
-        local.stop();
+    match &backend.place {
+        Place::Local(local) => local.stop(),
+        Place::Remote(remote) => remote.tidy(),
     }
     match status? {
         0 => Ok(()),

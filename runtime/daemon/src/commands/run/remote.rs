@@ -16,6 +16,7 @@ use serde_json::value::RawValue;
 
 use super::{
     backend::{Failure, Patience, fault},
+    fleet::{Fleet, Overview},
     model::{self, Described, Model},
     options::Options,
 };
@@ -26,12 +27,20 @@ const STATUS_TIMEOUT: Duration = Duration::from_secs(30);
 pub struct Remote {
     client: Client,
     fingerprint: String,
+    fleet: Option<Fleet>,
     pub takes_base64: bool,
 }
 
 #[derive(Deserialize)]
-struct Status {
-    models: Vec<Described>,
+pub struct Status {
+    pub models: Vec<Described>,
+    pub fleet: Option<Overview>,
+}
+
+impl Status {
+    pub fn of(client: &Client) -> Result<Self, Failure> {
+        send(client, client.request(Method::GET, "/v1/status").timeout(STATUS_TIMEOUT))
+    }
 }
 
 #[derive(Deserialize)]
@@ -64,25 +73,46 @@ impl Remote {
         logging::start(config.log_format, config.log_level);
         let client = Client::to(server, options.ca_cert.as_deref())?;
         let mut retries = patience.retries();
-        let Status { mut models } = loop {
-            match send(&client, client.request(Method::GET, "/v1/status").timeout(STATUS_TIMEOUT)) {
+        let Status { mut models, fleet } = loop {
+            match Status::of(&client) {
                 Ok(status) => break status,
                 // A wrong address is far likelier than an outage that began just now.
                 Err(Failure::Unanswered(error)) if options.retry_for.is_none() => return Err(error),
                 Err(failure) => std::thread::sleep(retries.pause_after(failure)?),
             }
         };
+        models.extend(fleet.iter().flat_map(Overview::models).cloned());
+        models.sort_by(|a, b| a.name.cmp(&b.name));
+        models.dedup_by(|a, b| a.name == b.name);
         // The status does not have the texts of named prompts.
         models.iter_mut().for_each(|model| drop(model.prompt.take_if(|_| options.asked.prompt_name.is_some())));
         let name = model::only(&overrides.chosen_models(), models.iter().map(|model| &model.name))?;
         let model = Model::among(&models, name).with_context(|| client.url.clone())?;
+        let fleet = fleet.map(|overview| Fleet::new(&overview, &model.own)).transpose()?;
         // In a pipeline's output, base64 could not be told from a function's string.
-        Ok((Self { client, fingerprint: model.own.fingerprint.clone(), takes_base64: model.gives_vectors() }, model))
+        Ok((
+            Self { client, fleet, fingerprint: model.own.fingerprint.clone(), takes_base64: model.gives_vectors() },
+            model,
+        ))
     }
 
-    pub fn infer(&self, body: String) -> Result<Results, Failure> {
+    /// The nodes that work for it.
+    pub fn nodes(&self) -> usize {
+        self.fleet.as_ref().map_or(1, Fleet::nodes)
+    }
+
+    pub fn tidy(&self) {
+        self.fleet.iter().for_each(|fleet| fleet.tidy(&self.client));
+    }
+
+    /// `number` tells the request from the job's others.
+    pub fn infer(&self, number: u64, body: String) -> Result<Results, Failure> {
         let request = self.client.request(Method::POST, "/v1/infer").header(CONTENT_TYPE, "application/json");
-        let Answer { output, errors, truncated, served_by } = send(&self.client, request.body(body))?;
+        let Answer { output, errors, truncated, served_by } = match &self.fleet {
+            Some(fleet) => serde_json::from_str(fleet.infer(&self.client, number, &body)?.get())
+                .map_err(|error| Failure::Fatal(error.into()))?,
+            None => send(&self.client, request.body(body))?,
+        };
         if served_by.fingerprint != self.fingerprint {
             let (old, new) = (&self.fingerprint, served_by.fingerprint);
             return Err(Failure::Fatal(anyhow!(
@@ -110,7 +140,7 @@ impl Remote {
     }
 }
 
-fn send<T: DeserializeOwned>(Client { url, .. }: &Client, request: RequestBuilder) -> Result<T, Failure> {
+pub fn send<T: DeserializeOwned>(Client { url, .. }: &Client, request: RequestBuilder) -> Result<T, Failure> {
     let unanswered = |error: reqwest::Error| {
         Failure::Unanswered(anyhow!("no answer from {url}: {}", anyhow::Error::from(error).root_cause()))
     };

@@ -153,7 +153,8 @@ impl Puller {
             max_waiting: 1 << 14,
             ..Default::default()
         };
-        Ok(broker.streams()?.work.get_or_create_consumer(&name, config).await?)
+        // When several nodes make it at once, the broker answers only one of them.
+        Ok(timeout(PULL_TIME, broker.streams()?.work.get_or_create_consumer(&name, config)).await??)
     }
 
     /// It ends when this node no longer serves the lane.
