@@ -52,6 +52,23 @@ fn the_work_of_a_node_that_is_cut_off_goes_to_another() {
 }
 
 #[test]
+fn a_waiting_caller_is_answered_though_its_node_was_given_up_for_a_while() {
+    let (nats, script) = (Nats::one(), Scripted::new());
+    let cable = Cable::to(&nats);
+    let (node, gateway) = (function_at(&cable.url, &script, ""), nats.gateway(&[]));
+    std::thread::scope(|scope| {
+        let caller = scope.spawn(|| node.infer(json!({"id": "a", "input": {"wait_for": "go"}})));
+        gateway.await_status("/store/unfinished", 1);
+        cable.set_cut(true);
+        gateway.await_status("/store/unfinished", 0);
+        cable.set_cut(false);
+        eventually("it rejoined", || node.get("/v1/requests/a").status == 404);
+        script.write("go", "");
+        assert_eq!(caller.join().unwrap(), json!([{"wait_for": "go"}]));
+    });
+}
+
+#[test]
 fn a_node_that_is_stopped_hands_its_work_back() {
     let nats = Nats::one();
     let (scripts, [mut first, second]) = held_by_the_first(&nats, &nats.url());
@@ -73,7 +90,7 @@ fn a_node_that_is_stopped_hands_its_work_back() {
     eventually("it ran", || hasty.state("left") == "running");
     hasty.signal(Signal::TERM);
     assert!(hasty.wait().success());
-    assert_eq!(second.status()["queue"]["requests"], 1);
+    assert_eq!((second.state("left"), &second.status()["queue"]["requests"]), (json!("queued"), &json!(1)));
 }
 
 #[test]

@@ -99,6 +99,21 @@ fn callers_at_two_nodes_share_one_run_and_the_second_takes_over_if_the_first_die
 }
 
 #[test]
+fn callers_who_join_a_submission_and_leave_at_once_do_not_hold_it_up() {
+    let (nats, script) = (Nats::one(), Scripted::new());
+    let node = nats.function(&script, "");
+    script.write("hanging", "");
+    node.submit((0..100).map(|number| json!({"id": number.to_string(), "input": number})).collect());
+    // So they leave between their call and its echo.
+    nats.signal(rustix::process::Signal::STOP);
+    node.post("/v1/infer", json!({"id": "99", "input": 99, "timeout_ms": 50})).expect(504);
+    nats.signal(rustix::process::Signal::CONT);
+    script.remove("hanging");
+    node.await_status("/store/unfinished", 0);
+    assert_eq!(node.result("99")["output"], json!([99]));
+}
+
+#[test]
 fn each_result_is_taken_once_whichever_nodes_are_asked() {
     let nats = Nats::one();
     let nodes = [nats.tiny(&[]), nats.gateway(&[]), nats.gateway(&[])];

@@ -78,6 +78,32 @@ fn past_max_requests_submissions_are_refused() {
 }
 
 #[test]
+fn requests_take_at_most_half_of_the_accounts_storage() {
+    let account = "accounts { a { jetstream { max_file: 4MB }, users: [{ user: u, password: p }] } }\nno_auth_user: u";
+    let (nats, script) = (Nats::start(1, account), Scripted::new());
+    let node = nats.function(&script, "");
+    let request = |id: &str| json!({"id": id, "input": {"evaluate": "1", "padding": "x".repeat(1_500_000)}});
+    script.write("hanging", "");
+    node.submit(request("a"));
+    node.post("/v1/requests", request("b")).expect_error(429, "results_full", "of 2097152 bytes");
+    script.remove("hanging");
+    assert_eq!(node.result("a")["output"], json!([1]));
+}
+
+#[test]
+fn the_queue_of_a_model_that_is_gone_is_deleted() {
+    let (nats, script) = (Nats::one(), Scripted::new());
+    let node = nats.function(&script, "");
+    node.submit(json!({"id": "a", "input": 1}));
+    node.result("a");
+    drop(node);
+    let queues = || nats.stream("batchd-work")["state"]["consumer_count"].take();
+    assert_eq!(queues(), 1);
+    let _gateway = nats.gateway(&[]);
+    eventually("it went", || queues() == 0);
+}
+
+#[test]
 fn a_stream_of_another_format_is_left_alone() {
     let nats = Nats::one();
     let config = json!({"name": "batchd-log", "subjects": ["batchd.log"], "description": "batchd fleet, format 2"});

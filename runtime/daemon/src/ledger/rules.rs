@@ -1,6 +1,10 @@
 //! What both ledgers do alike: their limits and refusals, and the way from a stored body to a stored answer.
 
-use std::{collections::BTreeMap, sync::Arc, time::Instant};
+use std::{
+    collections::BTreeMap,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use batchd_core::{Code, Error, Few, ModelId, Plan, by_deadline};
 use tokio::sync::SetOnce;
@@ -26,6 +30,8 @@ pub const DRAIN_BYTES: u64 = 32 << 20;
 const COLLECT_BYTES: u64 = 256 << 20;
 /// A request fails once a daemon or a processor has died this often while it was started.
 pub const MOST_DEATHS: u32 = 5;
+/// A suspect that has run for this long lets one of another model start beside it.
+pub const SUSPECT_HEAD_START: Duration = Duration::from_secs(10);
 
 pub fn queues_of(model: &NamedModel) -> Few<ModelId> {
     match &model.kind {

@@ -14,7 +14,7 @@ use batchd_core::{Error, Terms};
 use super::{
     Clerk, DiskLedger, Ledger, Order, Reply,
     book::Live,
-    rules::{self, MOST_DEATHS, appetite},
+    rules::{self, MOST_DEATHS, SUSPECT_HEAD_START, appetite},
     to_instant, to_time_of_day,
 };
 use crate::{
@@ -23,8 +23,6 @@ use crate::{
     store::{LaneKey, Waiting, since_1970},
 };
 
-/// A suspect that has run for this long lets one of another model start beside it.
-const SUSPECT_HEAD_START: Duration = Duration::from_secs(10);
 /// One request is prepared while another runs, however large they are.
 const LEAST_STARTED: u64 = 2;
 const MOST_STARTED: u64 = 16_384;

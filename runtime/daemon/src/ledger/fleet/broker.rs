@@ -122,6 +122,18 @@ impl Broker {
         })
     }
 
+    /// What requests may take of the account's storage. The rest is for the log, and for what waits to be deleted.
+    pub async fn room(&self) -> u64 {
+        // The library's own call cannot read the answer of NATS 2.9.
+        let account = if self.is_connected() { self.jetstream.request("INFO", &()).await.ok() } else { None };
+        let replicas =
+            self.replicas.unwrap_or(if self.client.server_info().cluster.is_some() { USUAL_REPLICAS } else { 1 });
+        let limit = account
+            .and_then(|account: serde_json::Value| account["limits"]["max_storage"].as_u64())
+            .filter(|&limit| limit > 0);
+        limit.map_or(u64::MAX, |limit| limit / 2 / replicas as u64)
+    }
+
     pub fn is_connected(&self) -> bool {
         self.client.connection_state() == async_nats::connection::State::Connected
     }

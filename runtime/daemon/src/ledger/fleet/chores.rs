@@ -1,13 +1,14 @@
 //! Upkeep. One node does most of it, as a rule, and each chore is safe when several do.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     sync::Arc,
     time::{Duration, Instant},
 };
 
 use anyhow::Result;
-use futures_util::{StreamExt, stream};
+use batchd_core::scheduler::size_class;
+use futures_util::{StreamExt, TryStreamExt, stream};
 use tokio::time::{sleep, timeout};
 
 use super::{
@@ -15,7 +16,7 @@ use super::{
     blobs::AT_ONCE,
     broker::Broker,
     follow::{snapshot_name, snapshot_sequence},
-    format::{BlobId, Command, Holds, Millis, Outcome, encode},
+    format::{BlobId, Command, Holds, Lane, Millis, Outcome, encode},
     roster::{BEAT, Offer},
 };
 use crate::pool::by_size;
@@ -29,6 +30,7 @@ const MOST_SWEPT: usize = 16_384;
 const LEAST_LOG_BYTES: u64 = 4 << 20;
 const LOG_BYTES_A_REQUEST: u64 = 256;
 const OFFER_INTERVAL: Duration = Duration::from_hours(1);
+const FAILURES_TO_A_WARNING: u32 = 30;
 const ORPHAN_INTERVAL: Duration = Duration::from_mins(10);
 
 impl Fleet {
@@ -73,7 +75,7 @@ impl Fleet {
     }
 
     pub(super) async fn keep_house(self: Arc<Self>) {
-        let mut next_orphans = Instant::now();
+        let (mut next_orphans, mut failures) = (Instant::now(), 0);
         loop {
             sleep(BEAT).await;
             self.watches.lock().retain(|_, watch| Arc::strong_count(watch) > 1);
@@ -81,15 +83,17 @@ impl Fleet {
                 continue;
             }
             self.forget_silent_callers().await;
-            let mut outcomes = vec![self.repin_orphaned_pieces().await, self.sweep().await, self.cut_log().await];
+            self.repin_orphaned_pieces().await;
+            let mut outcomes = vec![self.sweep().await, self.cut_log().await];
             if next_orphans <= Instant::now() {
                 next_orphans = Instant::now() + ORPHAN_INTERVAL;
-                outcomes.push(self.delete_orphaned_objects().await);
+                outcomes.extend([self.delete_orphaned_objects().await, self.delete_unused_queues().await]);
             }
-            outcomes
-                .into_iter()
-                .filter_map(Result::err)
-                .for_each(|cause| tracing::debug!(%cause, "a chore has failed"));
+            let failure = outcomes.into_iter().find_map(Result::err);
+            failures = failure.as_ref().map_or(0, |_| failures + 1);
+            if let Some(cause) = failure.filter(|_| failures % FAILURES_TO_A_WARNING == 0) {
+                tracing::warn!("cannot tidy the fleet's streams: {cause}");
+            }
         }
     }
 
@@ -101,7 +105,7 @@ impl Fleet {
     }
 
     /// A request is served by one version of its model. Once no node has that, it starts again on another.
-    async fn repin_orphaned_pieces(self: &Arc<Self>) -> Result<()> {
+    async fn repin_orphaned_pieces(self: &Arc<Self>) {
         let lanes = Vec::from_iter(
             self.index.lock().lanes.iter().map(|(lane, backlog)| (lane.clone(), backlog.parcels.last().copied())),
         );
@@ -118,10 +122,31 @@ impl Fleet {
             {
                 tracing::info!(model = &*lane.model, pieces = parcels.len(), "requests start again on another version");
                 self.issue_tickets(parcels);
-                let work = &self.broker.streams()?.work;
-                work.purge().filter(self.broker.tickets_of(&lane)).await?;
-                work.delete_consumer(&Broker::queue_of(&lane)).await?;
             }
+        }
+    }
+
+    /// Those of models and versions that no node serves. Should one be needed again, its lost tickets are made anew.
+    async fn delete_unused_queues(&self) -> Result<()> {
+        let (work, prefix) = (&self.broker.streams()?.work, self.broker.subject("work."));
+        let subjects = work
+            .info_with_subjects(format!("{prefix}*"))
+            .await?
+            .map_ok(|(subject, _)| subject[prefix.len()..].to_owned());
+        let mut queues: BTreeSet<String> = subjects.try_collect().await?;
+        queues.extend(work.consumer_names().try_collect::<Vec<_>>().await?);
+
+        let mut used = Vec::from_iter(self.index.lock().lanes.keys().cloned());
+        for (model, offer) in self.roster.lock().all_offers() {
+            let classes = (0..=size_class(u64::MAX)).map(|size_class| Holds::Requests { size_class });
+            let holds = classes.chain([Holds::Pieces { fingerprint: offer.card.fingerprint.clone() }]);
+            used.extend(holds.map(|holds| Lane { model: model.clone(), holds }));
+        }
+        used.iter().for_each(|lane| _ = queues.remove(&Broker::queue_of(lane)));
+        for queue in queues {
+            work.purge().filter(format!("{prefix}{queue}")).await?;
+            // It has none if no node ever pulled from it.
+            let _ = work.delete_consumer(&queue).await;
         }
         Ok(())
     }

@@ -7,22 +7,25 @@ use std::{
 };
 
 use axum::body::Bytes;
-use batchd_core::Error;
+use batchd_core::{Code, Error};
 use futures_util::{StreamExt, TryStreamExt, stream};
 
 use super::{
     Fleet,
     blobs::AT_ONCE,
-    format::{Command, Entry, Id, Outcome, Slice},
+    format::{Command, Entry, Id, Millis, Outcome, Slice},
     join::join_answers,
 };
 use crate::{
+    ledger::Ledger,
     ledger::{
         Cursor, Drain, Fetch, Found,
         rules::{self, DRAIN_BYTES, wait_until},
     },
     pool::by_size,
 };
+
+const TAKING_TIME: Millis = 5000;
 
 impl Fleet {
     pub(super) async fn await_ids(self: &Arc<Self>, ids: &[Id], Fetch { wait, take }: Fetch) -> Result<Found, Error> {
@@ -48,7 +51,7 @@ impl Fleet {
             }
             let results = entries.iter().flatten().filter(|entry| entry.ended().is_some());
             let bytes = results.map(|entry| entry.request.bytes).sum();
-            let reservation = rules::reserve_for_ids(&self.node.read(), ids.len(), bytes)?;
+            let reservation = rules::reserve_for_ids(&self.node(), ids.len(), bytes)?;
             return Ok(Found { answers: self.hand_out(entries, take).await?, reservation });
         }
     }
@@ -63,7 +66,7 @@ impl Fleet {
         loop {
             let stored = self.stored.notified();
             let (entries, place, bytes) = self.next_results(&drain);
-            let (reservation, has_any) = (rules::reserve_for_results(&self.node.read(), bytes)?, !entries.is_empty());
+            let (reservation, has_any) = (rules::reserve_for_results(&self.node(), bytes)?, !entries.is_empty());
             let mut answers = self.hand_out(entries, take).await?;
             answers.retain(Option::is_some);
             if has_any && answers.is_empty() {
@@ -101,10 +104,11 @@ impl Fleet {
         let places = Vec::from_iter(entries.iter().map(|entry| entry.as_ref().map_or(0, |entry| entry.place())));
         let of_results = Vec::from_iter(places.iter().copied().filter(|&place| place > 0));
         // It must not give up while the broker is away, since the results may be taken all the same.
-        if take
-            && !of_results.is_empty()
-            && let Outcome::Numbers(taken) = self.commit(Command::Take(of_results)).await
-        {
+        if take && !of_results.is_empty() {
+            let take = Command::Take { places: of_results, not_after: self.now() + TAKING_TIME };
+            let Outcome::Numbers(taken) = self.commit(take).await else {
+                return Err(Error::new(Code::Unavailable, "NATS was too slow, and nothing was taken"));
+            };
             let taken = HashSet::<u64>::from_iter(taken);
             let lost = answers.iter_mut().zip(places).filter(|(_, place)| *place > 0 && !taken.contains(place));
             lost.for_each(|(answer, _)| *answer = None);

@@ -1,7 +1,7 @@
 //! Reading the log into the index, from a snapshot if its start has been cut off.
 
 use std::{
-    sync::Arc,
+    sync::{Arc, atomic::Ordering::Relaxed},
     time::{Duration, Instant},
 };
 
@@ -13,11 +13,11 @@ use tokio::sync::SetOnce;
 use super::{
     Fleet,
     broker::Streams,
-    format::{Entry, Id, Millis, Position},
+    format::{Entry, Id, Millis, Open, Position},
     index::Index,
     link::RETRY_PAUSE,
 };
-use crate::{history::Subject, pool::by_size};
+use crate::{history::Subject, ledger::Ledger, pool::by_size};
 
 const HEARTBEAT: Duration = Duration::from_secs(1);
 const SNAPSHOT_PREFIX: &str = "snapshot-";
@@ -37,7 +37,9 @@ impl Fleet {
     pub(super) async fn follow(self: Arc<Self>) {
         let mut is_another_log = true;
         loop {
-            if let Err(cause) = self.follow_until_interrupted(&mut is_another_log).await {
+            let followed = self.follow_until_interrupted(&mut is_another_log).await;
+            self.is_rebuilding.store(false, Relaxed);
+            if let Err(cause) = followed {
                 self.note_trouble(&cause);
                 tokio::time::sleep(RETRY_PAUSE).await;
             }
@@ -50,6 +52,7 @@ impl Fleet {
         // Callers go on seeing the old index until the new one has caught up.
         let mut rebuilt = None;
         if *is_another_log || !(log.first_sequence..=log.last_sequence).contains(&position.sequence) {
+            self.is_rebuilding.store(true, Relaxed);
             let start = if log.first_sequence > 1 { self.latest_snapshot().await? } else { Index::default() };
             position = rebuilt.insert(start).facts.position;
         }
@@ -58,6 +61,7 @@ impl Fleet {
         loop {
             if let Some(index) = rebuilt.take_if(|_| position.sequence >= log.last_sequence) {
                 *is_another_log = false;
+                self.is_rebuilding.store(false, Relaxed);
                 self.replace_index(index);
             }
             let message = tokio::select! {
@@ -128,12 +132,12 @@ impl Fleet {
         if is_own {
             *self.clock.lock() = (now, Instant::now());
             // Each ending is counted by one node. One with an answer is its maker's.
-            let node = self.node.read().clone();
+            let node = self.node();
             for (entry, error) in endings.iter().filter_map(|entry| Some((entry, entry.ended()?.answer.error()?))) {
                 Subject::named(&node, &entry.names(), Instant::now()).record(&node, Err(&error));
             }
         }
-        watched.into_iter().for_each(|(watch, entry)| _ = watch.set(Some(entry.clone())));
+        watched.into_iter().for_each(|(watch, entry)| _ = watch.set(entry.ended().map(|_| entry.clone())));
         if !endings.is_empty() {
             self.stored.notify_waiters();
         }
@@ -152,11 +156,7 @@ impl Fleet {
     }
 
     /// Until the request is no longer open as `is_meant`. It gives its ending, if that is known.
-    pub(super) async fn until_ended(
-        &self,
-        id: &Id,
-        is_meant: impl Fn(&super::format::Open) -> bool,
-    ) -> Option<Arc<Entry>> {
+    pub(super) async fn until_ended(&self, id: &Id, is_meant: impl Fn(&Open) -> bool) -> Option<Arc<Entry>> {
         loop {
             let watch = {
                 let index = self.index.lock();

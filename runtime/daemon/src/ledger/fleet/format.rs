@@ -155,7 +155,7 @@ pub enum Maker {
 pub enum Departure {
     Disconnected,
     Late,
-    /// It is served without the ledger.
+    /// It is served without the ledger, or its node has fallen silent.
     Alone,
 }
 
@@ -183,6 +183,8 @@ pub enum Command {
         id: Id,
         caller: Caller,
         why: Departure,
+        /// It goes on if others want the request.
+        has_a_run: bool,
     },
     /// The writer will run a parcel, if that is still in `lane` and held by `from`.
     Claim {
@@ -195,7 +197,10 @@ pub enum Command {
         parcel: BlobId,
         id: Id,
     },
-    Begin(Vec<Id>),
+    Mark {
+        ids: Vec<Id>,
+        has_begun: bool,
+    },
     Finish {
         id: Id,
         maker: Maker,
@@ -219,8 +224,11 @@ pub enum Command {
     },
     Delete(Id),
     CancelGroup(Arc<str>),
-    /// Results by their places.
-    Take(Vec<u64>),
+    /// Results by their places. A batch that is held up for long takes none, since its caller may have given up.
+    Take {
+        places: Vec<u64>,
+        not_after: Millis,
+    },
     /// A node is gone, and its callers with it.
     Forget(NodeId),
     Swept(Vec<BlobId>),

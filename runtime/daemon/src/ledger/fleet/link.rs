@@ -1,7 +1,7 @@
 //! Whether the broker can be reached, and how long callers wait to find out.
 
 use std::{
-    sync::Arc,
+    sync::{Arc, atomic::Ordering::Relaxed},
     time::{Duration, Instant},
 };
 
@@ -76,6 +76,7 @@ impl Fleet {
                     tracing::error!(cause, "NATS is away; submissions are refused until it is back");
                     self.link.send_replace(Link::Away { cause });
                 }
+                _ if self.is_rebuilding.load(Relaxed) => last_up = Instant::now(),
                 _ if last_up.elapsed() > TIME_FOR_A_SERVER && self.broker.is_connected() => {
                     let _ = self.broker.client.force_reconnect().await;
                     last_up = Instant::now();

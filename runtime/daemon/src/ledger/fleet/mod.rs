@@ -25,7 +25,10 @@ mod work;
 
 use std::{
     collections::{BTreeMap, HashMap, HashSet},
-    sync::{Arc, Weak, atomic::AtomicU64},
+    sync::{
+        Arc, Weak,
+        atomic::{AtomicBool, AtomicU64},
+    },
     time::{Duration, Instant},
 };
 
@@ -65,6 +68,7 @@ pub struct Fleet {
     offers_changed: Notify,
 
     index: Mutex<Index>,
+    is_rebuilding: AtomicBool,
     /// Of each message of the log.
     applied: watch::Sender<()>,
     /// Of each one that ends a request.
@@ -94,8 +98,11 @@ impl Fleet {
     pub async fn join(broker: Broker, node: Arc<Node>, name: Arc<str>) -> Arc<Self> {
         let ((orders, received), config) = (mpsc::unbounded_channel(), &node.config);
         let time_to_live = config.result_ttl.as_millis().try_into().unwrap_or(Millis::MAX);
-        let limits =
-            Limits { max_bytes: config.max_result_bytes.0, max_requests: config.fleet.max_requests, time_to_live };
+        let max_bytes = config.max_result_bytes.0.min(broker.room().await);
+        if max_bytes < config.max_result_bytes.0 {
+            tracing::warn!(max_bytes, "the NATS account has room for less than max_result_bytes");
+        }
+        let limits = Limits { max_bytes, max_requests: config.fleet.max_requests, time_to_live };
         let fleet = Arc::new_cyclic(|own| Self {
             own: own.clone(),
             id: uuid::Uuid::now_v7().as_u64_pair().1,
@@ -107,6 +114,7 @@ impl Fleet {
             roster: Mutex::default(),
             offers_changed: Notify::new(),
             index: Mutex::default(),
+            is_rebuilding: false.into(),
             applied: watch::Sender::new(()),
             stored: Notify::new(),
             watches: Mutex::default(),
@@ -196,7 +204,7 @@ impl Ledger for Fleet {
 
     /// A node that has models can serve their callers alone.
     fn check_health(&self) -> Result<(), Error> {
-        let is_gateway = self.node.read().catalog.names.is_empty();
+        let is_gateway = self.node().catalog.names.is_empty();
         self.link.borrow().fault().filter(|_| is_gateway).map_or(Ok(()), Err)
     }
 

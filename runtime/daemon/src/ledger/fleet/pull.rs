@@ -25,7 +25,7 @@ use super::{
     roster::{BEAT, condition},
     work::Shift,
 };
-use crate::{catalog::NamedModel, ledger::rules, node::Node, store::Load};
+use crate::{catalog::NamedModel, ledger::Ledger, ledger::rules, node::Node, store::Load};
 
 /// The broker hands a ticket to another node once its holder has not spoken for this long.
 const ACK_WAIT: Duration = Duration::from_secs(5);
@@ -41,6 +41,7 @@ const LOST_AFTER: Millis = 10_000;
 struct Tab {
     cost: AtomicU64,
     paid: Notify,
+    suspects: tokio::sync::Mutex<()>,
 }
 
 /// A part of a tab.
@@ -51,6 +52,11 @@ pub struct Debt {
 }
 
 impl Debt {
+    /// The lock that lets one of the lane's suspects run at a time.
+    pub fn suspects(&self) -> &tokio::sync::Mutex<()> {
+        &self.tab.suspects
+    }
+
     pub fn split_off(&mut self, cost: u64) -> Self {
         let load = Load { cost: cost.min(self.load.cost), ..Load::default() };
         self.load = self.load - load;
@@ -94,7 +100,7 @@ impl Fleet {
         let (mut pullers, mut applied) = (BTreeMap::<Lane, JoinHandle<()>>::new(), self.applied.subscribe());
         while !self.closing.initialized() {
             pullers.retain(|_, puller| !puller.is_finished());
-            let node = self.node.read().clone();
+            let node = self.node();
             let is_new = |lane: &&Lane| !pullers.contains_key(lane) && served_model(&node, lane).is_some();
             let lanes = Vec::from_iter(self.index.lock().lanes.keys().filter(is_new).cloned());
             for lane in lanes {
@@ -188,7 +194,7 @@ impl Puller {
 
     /// The cost that this node should hold: its appetite, or its share of a backlog too small to satisfy all nodes.
     fn allowance(&mut self) -> Option<u64> {
-        let (fleet, lane, node) = (&self.fleet, &self.lane, self.fleet.node.read().clone());
+        let (fleet, lane, node) = (&self.fleet, &self.lane, self.fleet.node());
         let named = served_model(&node, lane)?;
         if fleet.is_unfit(&node, named, lane) {
             return Some((condition(&node, named).0 && self.next_probe <= Instant::now()).into());
@@ -231,7 +237,7 @@ impl Puller {
         if fleet.is_busy_elsewhere(parcel.holder) || fleet.shifts.lock().contains(&id) {
             return drop(ticket.ack_with(AckKind::Nak(Some(BEAT))).await);
         }
-        let (held, node) = (self.tab.cost.load(Relaxed), fleet.node.read().clone());
+        let (held, node) = (self.tab.cost.load(Relaxed), fleet.node());
         if self.allowance().is_none_or(|allowance| held >= 2 * allowance) {
             return drop(ticket.ack_with(AckKind::Nak(None)).await);
         }

@@ -16,7 +16,13 @@ use super::{
     format::{Card, NodeId},
 };
 use crate::{
-    answer::to_json, catalog::NamedModel, items::Inputs, ledger::rules, node::Node, prepare::Ask, status::Status,
+    answer::to_json,
+    catalog::NamedModel,
+    items::Inputs,
+    ledger::{Ledger, rules},
+    node::Node,
+    prepare::Ask,
+    status::Status,
 };
 
 pub const BEAT: Duration = Duration::from_secs(1);
@@ -39,6 +45,7 @@ pub struct Offer {
 pub struct Beat {
     id: NodeId,
     is_on_time: bool,
+    is_joined: bool,
     /// With none, it says goodbye.
     pub status: Option<Box<RawValue>>,
     pub name: Arc<str>,
@@ -71,7 +78,7 @@ impl Roster {
 
     /// The one that does the chores. Two at once would only waste work.
     pub fn keeper(&self) -> Option<NodeId> {
-        self.members.keys().next().copied().filter(|_| self.is_complete())
+        self.members.iter().find(|(_, member)| member.beat.is_joined && self.is_complete()).map(|(&id, _)| id)
     }
 
     pub fn shown(&self) -> impl Iterator<Item = (NodeId, &Beat)> {
@@ -81,8 +88,12 @@ impl Roster {
             .map(|(&id, member)| (id, &member.beat))
     }
 
+    pub fn all_offers(&self) -> impl Iterator<Item = (&Arc<str>, &Offer)> {
+        self.members.values().flat_map(|member| &member.beat.offers)
+    }
+
     pub fn models(&self) -> impl Iterator<Item = &Arc<str>> {
-        self.members.values().flat_map(|member| member.beat.offers.keys())
+        self.all_offers().map(|(model, _)| model)
     }
 
     pub fn offers(&self, model: &str) -> impl Iterator<Item = (NodeId, &Offer)> {
@@ -144,13 +155,14 @@ pub fn condition(node: &Node, named: &NamedModel) -> (bool, bool) {
 
 impl Fleet {
     pub(super) fn offers(&self) -> BTreeMap<Arc<str>, Offer> {
-        let node = self.node.read().clone();
+        let node = self.node();
         let served = node.catalog.names.values().filter(|_| !self.closing.initialized());
         served.filter_map(|named| Some((named.name.clone(), Offer::new(&node, named)?))).collect()
     }
 
     async fn say(&self, status: Option<Box<RawValue>>, is_on_time: bool) {
-        let beat = Beat { id: self.id, is_on_time, status, name: self.name.clone(), offers: self.offers() };
+        let is_joined = self.link.borrow().fault().is_none();
+        let beat = Beat { id: self.id, is_on_time, is_joined, status, name: self.name.clone(), offers: self.offers() };
         // Beats that waited for a connection would come all at once.
         if self.broker.is_connected() {
             let _ = self.broker.client.publish(self.broker.subject("nodes"), to_json(&beat).into()).await;
@@ -179,7 +191,7 @@ impl Fleet {
                 () = std::future::ready(()), if is_answer_due => false,
             };
             is_answer_due = false;
-            let status = Status::take(&self.node.read().clone(), &*self);
+            let status = Status::take(&self.node(), &*self);
             self.say(to_raw_value(&status).ok(), is_on_time).await;
         }
     }

@@ -22,6 +22,7 @@ use crate::{
     admission::check_timing,
     items::read_values,
     json::parse_object,
+    ledger::Ledger,
     ledger::{Receipts, Submitted, in_request, rules},
     node::Node,
     prepare::{Ask, REQUEST_BYTES, new_id},
@@ -74,7 +75,7 @@ pub fn time_left(deadline: Option<Instant>) -> Option<Millis> {
 impl Fleet {
     pub(super) fn check(&self, submitted: &Submitted) -> Result<Checked, Error> {
         self.link.borrow().fault().map_or(Ok(()), Err)?;
-        let node = self.node.read().clone();
+        let node = self.node();
         let mut checker =
             Checker { fleet: self, node, received: submitted.received, only_model: None, supplies: BTreeMap::new() };
         let (drafts, refusals): (_, Vec<_>) = submitted.check_each(|body| checker.check(body))?.into_iter().unzip();
@@ -203,7 +204,8 @@ impl Checker<'_> {
             true => Holds::Requests { size_class: size_class(cost) },
             false => Holds::Pieces { fingerprint: card.fingerprint.clone() },
         };
-        let bodies = if is_whole { vec![body.into()] } else { bodies_of_pieces(body, &items, &cuts)? };
+        let bodies: Vec<Arc<str>> = if is_whole { vec![body.into()] } else { bodies_of_pieces(body, &items, &cuts)? };
+        bodies.iter().try_for_each(|body| self.node.pending.check_size(body.len() as u64))?;
         let task = |((items, _), body): (&(Range<usize>, _), _)| Task { id: id.clone(), first_item: items.start, body };
         let piece = |(items, cost): &(Range<usize>, u64)| Piece {
             parcel: 0,

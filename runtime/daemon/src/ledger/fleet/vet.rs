@@ -12,7 +12,7 @@ use super::{
     format::{NodeId, Task, encode},
     pack::Draft,
 };
-use crate::{answer::to_json, json::parse_object, node::Node, pool::by_size, prepare::Ask};
+use crate::{answer::to_json, json::parse_object, ledger::Ledger, node::Node, pool::by_size, prepare::Ask};
 
 /// The place of the first body that is refused, and why.
 type Verdict = Option<(usize, Error)>;
@@ -68,7 +68,7 @@ impl Fleet {
     pub(super) async fn vet_for_others(self: Arc<Self>) -> anyhow::Result<()> {
         let questions = self.broker.client.subscribe(self.broker.subject(&format!("vet.{}", self.id))).await?;
         let answer = |async_nats::Message { payload, reply, .. }| {
-            let (node, client) = (self.node.read().clone(), self.broker.client.clone());
+            let (node, client) = (self.node(), self.broker.client.clone());
             async move {
                 let verdict = by_size(payload.len(), move || -> Verdict {
                     let (model, bodies): (&str, Vec<&str>) = postcard::from_bytes(&payload).ok()?;

@@ -11,7 +11,8 @@ use std::{
 use async_nats::jetstream::{AckKind, Message};
 use batchd_core::{Run, Terms};
 use futures_util::{StreamExt, stream::FuturesUnordered};
-use tokio::sync::watch;
+use parking_lot::Mutex;
+use tokio::{sync::watch, time::timeout};
 
 use super::{
     Fleet,
@@ -23,6 +24,7 @@ use super::{
 };
 use crate::{
     answer::Names,
+    ledger::Ledger,
     ledger::rules::{self, Concluded},
     node::Node,
 };
@@ -57,7 +59,7 @@ impl Fleet {
         loop {
             tokio::time::sleep(BEGIN_INTERVAL).await;
             let lasting = Vec::from_iter(seen.drain(..).filter(|(_, run)| run.strong_count() > 0).map(|(id, _)| id));
-            let runtime = self.node.read().runtime.clone();
+            let runtime = self.node().runtime.clone();
             let mut unbegun = Vec::from_iter(self.unbegun.lock().values().cloned());
             unbegun.retain(|(_, run)| run.progress(&runtime).started);
             for (id, run) in unbegun {
@@ -65,7 +67,7 @@ impl Fleet {
                 seen.push((id, Arc::downgrade(&run)));
             }
             if !lasting.is_empty() {
-                self.commit(Command::Begin(lasting)).await;
+                self.commit(Command::Mark { ids: lasting, has_begun: true }).await;
             }
         }
     }
@@ -80,13 +82,24 @@ pub struct Shift {
     /// Once it is set, what has no outcome yet is left to other nodes.
     is_given_up: watch::Sender<bool>,
     saw_death: AtomicBool,
+    /// The requests that had begun when it was given up.
+    interrupted: Mutex<Vec<Id>>,
     _busy: watch::Receiver<()>,
 }
 
 impl Shift {
     pub fn new(fleet: Arc<Fleet>, node: Arc<Node>, lane: Lane, blob: Blob) -> Self {
         let _busy = fleet.busy.subscribe();
-        Self { fleet, node, lane, blob, is_given_up: watch::Sender::new(false), saw_death: false.into(), _busy }
+        Self {
+            fleet,
+            node,
+            lane,
+            blob,
+            is_given_up: watch::Sender::new(false),
+            saw_death: false.into(),
+            interrupted: Mutex::default(),
+            _busy,
+        }
     }
 
     pub async fn work(self, ticket: Message, from: Option<NodeId>, debt: Debt) {
@@ -94,7 +107,9 @@ impl Shift {
         let work = async {
             self.run_parcel(from, debt).await;
             if fleet.index.lock().parcel(parcel).is_some_and(|parcel| parcel.holder == Some(fleet.id)) {
-                fleet.commit(Command::Release { parcel, saw_death: self.saw_death.load(Relaxed) }).await;
+                let mark = Command::Mark { ids: std::mem::take(&mut self.interrupted.lock()), has_begun: false };
+                let release = Command::Release { parcel, saw_death: self.saw_death.load(Relaxed) };
+                tokio::join!(fleet.commit(mark), fleet.commit(release));
             }
         };
         tokio::select! {
@@ -165,10 +180,11 @@ impl Shift {
             tasks.count().await;
             return Some(());
         }
-        for (task, names, debt) in wanted {
-            let _alone = fleet.suspects.lock().await;
+        for (task, names, own_debt) in wanted {
+            let _alone =
+                (debt.suspects().lock().await, timeout(rules::SUSPECT_HEAD_START, fleet.suspects.lock()).await);
             (fleet.commit(Command::Try { parcel, id: task.id.clone() }).await == Outcome::Done).then_some(())?;
-            self.run_task(task, names, debt).await?;
+            self.run_task(task, names, own_debt).await?;
         }
         Some(())
     }
@@ -190,7 +206,9 @@ impl Shift {
                 biased;
                 _ = fleet.until_ended(&id, |open| open.unanswered_in(self.blob.id).is_some()) => return Some(()),
                 () = self.until_given_up(&running.run) => {
-                    self.saw_death.fetch_or(running.run.progress(&node.runtime).saw_death, Relaxed);
+                    let progress = running.run.progress(&node.runtime);
+                    self.saw_death.fetch_or(progress.saw_death, Relaxed);
+                    self.interrupted.lock().extend(progress.started.then(|| id.clone()));
                     return None;
                 }
                 ran = &mut run => ran,

@@ -44,6 +44,7 @@ impl Index {
         let whole = is_last.then(|| std::mem::take(&mut writer.first_frames))?;
         let Batch { limits, blobs, commands } = postcard::from_bytes(&whole).ok()?;
 
+        self.earlier_blob_bytes = self.blob_bytes;
         let has_its_blobs = self.name_blobs(blobs);
         let carry_out = |command| if has_its_blobs { self.carry_out(command, node, limits) } else { Outcome::Void };
         let outcomes = commands.into_iter().map(carry_out).collect();
@@ -66,13 +67,10 @@ impl Index {
                 self.call(request, timeout, caller, limits).unwrap_or_else(|refusal| Some(Outcome::Refused(refusal)))
             }
             Command::TakeOver { id, caller, silent } => self.take_over(&id, caller, &silent),
-            Command::Leave { id, caller, why } => self.leave(&id, |other| other == caller, why),
+            Command::Leave { id, caller, why, has_a_run } => self.leave(&id, |other| other == caller, why, has_a_run),
             Command::Claim { parcel, lane, from } => self.claim(parcel, &lane, from, writer),
             Command::Try { parcel, id } => self.begin_trial(parcel, id, writer),
-            Command::Begin(ids) => {
-                ids.iter().for_each(|id| _ = self.change(id, |open| open.has_begun = true));
-                Some(Outcome::Done)
-            }
+            Command::Mark { ids, has_begun } => Some(self.mark(&ids, has_begun)),
             Command::Finish { id, maker, stage, answer } => self.finish(&id, maker, stage, answer),
             Command::Release { parcel, saw_death } => self.release(parcel, writer, saw_death),
             Command::Damaged(parcel) => Some(self.fail_parcel(parcel)),
@@ -80,7 +78,7 @@ impl Index {
             Command::Repin { lane, fingerprint } => Some(self.repin(&lane, fingerprint)),
             Command::Delete(id) => self.delete(&id),
             Command::CancelGroup(group) => Some(self.cancel_group(&group)),
-            Command::Take(places) => Some(self.take(places)),
+            Command::Take { places, not_after } => (self.facts.now <= not_after).then(|| self.take(places)),
             Command::Forget(node) => Some(self.forget(node)),
             Command::Swept(blobs) => Some(self.note_swept(&blobs)),
         };

@@ -40,9 +40,11 @@ pub struct Index {
     pub bytes: u64,
     pub result_bytes: u64,
     blob_bytes: u64,
+    /// Before the batch that is being applied.
+    earlier_blob_bytes: u64,
     /// The blobs that may have lost their last use.
     let_go: Vec<BlobId>,
-    /// The requests that have ended since the caller last emptied this.
+    /// The requests that have ended, or gone without an ending, since the caller last emptied this.
     pub endings: Vec<Arc<Entry>>,
 }
 
@@ -103,7 +105,7 @@ impl Index {
         open.flat_map(|open| open.callers.iter().chain(&open.runner)).map(|caller| caller.node).collect()
     }
 
-    /// All that is counted or ordered changes here and in `remove`, so an entry changes by going out and in again.
+    /// What is counted or ordered changes here and in `remove`, so an entry changes by going out and in again.
     fn insert(&mut self, entry: Arc<Entry>) {
         let Request { id, group, bytes, .. } = &entry.request;
         self.bytes += bytes;
@@ -137,6 +139,22 @@ impl Index {
         entry.blobs().for_each(|blob| self.let_go_of(blob));
         entry.loads().for_each(|(id, load)| _ = self.change_parcel(id, |parcel| parcel.load = parcel.load - load));
         Some(entry)
+    }
+
+    /// For a change to nothing that is counted or ordered. `change` would take time for each piece.
+    fn open_mut(&mut self, id: &str) -> Option<&mut Open> {
+        if let Phase::Open(open) = &mut Arc::make_mut(self.entries.get_mut(id)?).phase { Some(open) } else { None }
+    }
+
+    /// It gives the answers of all the pieces, once there are all.
+    fn answer_piece(&mut self, id: &str, parcel: BlobId, answer: Slice) -> Option<Box<[Slice]>> {
+        let (_, load) = self.entries.get(id)?.loads().find(|(other, _)| *other == parcel)?;
+        self.change_parcel(parcel, |parcel| parcel.load = parcel.load - load);
+        self.use_blob(answer.blob);
+        let open = self.open_mut(id)?;
+        open.pieces.iter_mut().find(|piece| piece.parcel == parcel)?.answer = Some(answer);
+        open.has_begun = true;
+        open.pieces.iter().map(|piece| piece.answer).collect()
     }
 
     /// `None` means that it is not open.

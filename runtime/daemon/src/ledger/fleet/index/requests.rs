@@ -5,8 +5,8 @@ use std::{collections::HashMap, sync::Arc};
 use super::Index;
 use crate::{
     ledger::fleet::format::{
-        Answer, Caller, Departure, Ended, Entry, Limits, Maker, Millis, NodeId, Open, Outcome, Phase, Refusal, Request,
-        Slice, Stage, Submission,
+        Answer, Caller, Departure, Ended, Entry, Id, Limits, Maker, Millis, NodeId, Open, Outcome, Phase, Refusal,
+        Request, Slice, Stage, Submission,
     },
     prepare::REQUEST_BYTES,
 };
@@ -29,7 +29,7 @@ impl Index {
             }
         }
         // A blob stays whole for as long as any part of it is wanted.
-        let held = self.bytes.max(self.blob_bytes);
+        let held = self.bytes.max(self.earlier_blob_bytes);
         match needed {
             0 => Ok(()),
             _ if needed > limits.max_bytes => Err(Refusal::TooLarge { needed }),
@@ -77,7 +77,9 @@ impl Index {
     ) -> Result<Option<Outcome>, Refusal> {
         self.admit(request.digest.map(|_| (&request, false)).into_iter(), limits)?;
         let id = request.id.clone();
-        self.enter(request, timeout, limits, |open| open.callers.push(caller));
+        self.enter(request, timeout, limits, |open| {
+            open.callers.extend(Some(caller).filter(|caller| !open.callers.contains(caller)))
+        });
         Ok(self.take_over(&id, caller, &[]))
     }
 
@@ -95,25 +97,41 @@ impl Index {
         self.change(id, |open| open.runner = Some(caller)).map(|()| Outcome::Granted { is_suspect: false })
     }
 
-    pub(super) fn leave(&mut self, id: &str, leaves: impl Fn(Caller) -> bool, why: Departure) -> Option<Outcome> {
-        self.open(id).filter(|open| open.callers.iter().any(|&caller| leaves(caller)))?;
+    pub(super) fn leave(
+        &mut self,
+        id: &str,
+        leaves: impl Fn(Caller) -> bool,
+        why: Departure,
+        has_a_run: bool,
+    ) -> Option<Outcome> {
+        self.open(id).filter(|open| open.callers.iter().chain(&open.runner).any(|&caller| leaves(caller)))?;
         let is_wanted = self.change(id, |open| {
             open.callers.retain(|&caller| !leaves(caller));
-            open.runner.take_if(|runner| matches!(why, Departure::Alone) && leaves(*runner));
+            open.runner.take_if(|runner| !has_a_run && leaves(*runner));
             !open.callers.is_empty() || !open.pieces.is_empty()
         })?;
         Some(match why {
             _ if is_wanted => Outcome::Done,
             Departure::Disconnected => self.end(id, Answer::Cancelled),
             Departure::Late => self.end(id, Answer::Late),
-            Departure::Alone => Outcome::Forgotten(self.remove(id)?.stage()),
+            Departure::Alone => {
+                let entry = self.remove(id)?;
+                self.endings.push(entry.into());
+                Outcome::Missed
+            }
         })
     }
 
     pub(super) fn forget(&mut self, node: NodeId) -> Outcome {
         for id in self.called.clone() {
-            self.change(&id, |open| open.runner.take_if(|runner| runner.node == node));
-            self.leave(&id, |caller| caller.node == node, Departure::Disconnected);
+            self.leave(&id, |caller| caller.node == node, Departure::Alone, false);
+        }
+        Outcome::Done
+    }
+
+    pub(super) fn mark(&mut self, ids: &[Id], has_begun: bool) -> Outcome {
+        for id in ids {
+            self.open_mut(id).into_iter().for_each(|open| open.has_begun = has_begun);
         }
         Outcome::Done
     }
@@ -131,14 +149,7 @@ impl Index {
                 open.unanswered_in(parcel)?;
                 (self.blob(parcel)?.checksum == checksum && self.parcel(parcel)?.lane.holds == holds).then_some(())?;
                 if stage == Stage::Succeeded && open.pieces.len() > 1 {
-                    let answers = self.change(id, |open| {
-                        open.pieces
-                            .iter_mut()
-                            .filter(|piece| piece.parcel == parcel)
-                            .for_each(|own| own.answer = answer);
-                        open.has_begun = true;
-                        open.pieces.iter().map(|piece| piece.answer).collect::<Option<_>>()
-                    })?;
+                    let answers = self.answer_piece(id, parcel, answer?);
                     return Some(answers.map_or(Outcome::Done, |answers| self.end(id, Answer::Stored(stage, answers))));
                 }
             }

@@ -13,13 +13,15 @@ const LIMITS: Limits = Limits { max_bytes: 60_000, max_requests: 20, time_to_liv
 struct Author {
     rng: Rng,
     numbers: [u64; 3],
+    last_id: u8,
     last_blob: BlobId,
     blobs: Vec<(Blob, Option<Lane>)>,
 }
 
 impl Author {
     fn id(&mut self) -> Id {
-        self.rng.u8(..30).to_string().into()
+        self.last_id = if self.rng.u8(..4) == 0 { self.rng.u8(..30) } else { self.last_id };
+        self.last_id.to_string().into()
     }
 
     fn request(&mut self) -> Request {
@@ -46,7 +48,7 @@ impl Author {
         let parcel = self.rng.choice(&open.pieces).map_or(0, |piece| piece.parcel);
         let any_lane = Lane { model: "m".into(), holds: self.holds(2) };
         let (lane, from) = index.parcel(parcel).map_or((any_lane, None), |parcel| (parcel.lane.clone(), parcel.holder));
-        match self.rng.u8(..48) {
+        match self.rng.u8(..90) {
             0..8 => {
                 let count = self.rng.usize(1..4);
                 let holds = self.holds(count);
@@ -69,20 +71,28 @@ impl Author {
                 let answer = Some(Slice { blob: self.blob(None), start: 0, bytes: 50 });
                 Command::Finish { id, maker, stage: self.rng.choice(stages).unwrap(), answer }
             }
-            18..28 => Command::Claim { parcel, lane, from },
-            28..33 => Command::Try { parcel, id },
+            18..33 | 48.. if from == Some(node) => Command::Try { parcel, id },
+            18..33 | 48.. => Command::Claim { parcel, lane, from },
             33 => Command::Release { parcel, saw_death: self.rng.bool() },
             34 | 35 => Command::Call { request: self.request(), timeout, caller },
             36 => Command::TakeOver { id, caller, silent: vec![0, 1] },
             37 => {
                 let why = self.rng.choice([Departure::Disconnected, Departure::Late, Departure::Alone]).unwrap();
-                Command::Leave { id, caller: open.callers.first().copied().unwrap_or(caller), why }
+                Command::Leave {
+                    id,
+                    caller: open.callers.first().copied().unwrap_or(caller),
+                    why,
+                    has_a_run: self.rng.bool(),
+                }
             }
-            38 => Command::Begin(vec![id]),
+            38 => Command::Mark { ids: vec![id], has_begun: self.rng.bool() },
             39 => Command::Requeue { parcels: vec![parcel], before: index.facts.now },
             40 => Command::Repin { lane, fingerprint: "b".into() },
             41 => Command::Delete(id),
-            42 => Command::Take(index.results_after(0, None).take(2).map(|entry| entry.place()).collect()),
+            42 => {
+                let places = index.results_after(0, None).take(2).map(|entry| entry.place()).collect();
+                Command::Take { places, not_after: index.facts.now + self.rng.u64(..99) }
+            }
             43 => Command::Forget(node),
             44 => Command::Swept(index.facts.garbage.keys().copied().collect()),
             45 if self.rng.u8(..4) == 0 => Command::CancelGroup("g".into()),
@@ -137,8 +147,10 @@ fn reloaded(index: &Index) -> Index {
 
 /// It calls `check` after each message.
 fn random_log(seed: u64, batches: usize, mut check: impl FnMut(&mut Index, Position, &[u8])) -> Index {
-    let (mut author, mut index) =
-        (Author { rng: Rng::with_seed(seed), numbers: [0; 3], last_blob: 0, blobs: Vec::new() }, Index::default());
+    let (mut author, mut index) = (
+        Author { rng: Rng::with_seed(seed), numbers: [0; 3], last_id: 0, last_blob: 0, blobs: Vec::new() },
+        Index::default(),
+    );
     for _ in 0..batches {
         let mut applied = 0;
         for message in author.messages(&index) {
@@ -172,7 +184,8 @@ fn an_ending_stands_no_blob_in_use_is_garbage_and_in_the_end_nothing_is_left() {
         let mut endings = HashMap::<u64, Vec<u8>>::new();
         let mut index = random_log(seed, 1000, |index, _, _| {
             for entry in std::mem::take(&mut index.endings) {
-                answers.insert(std::mem::discriminant(&entry.ended().unwrap().answer));
+                let Some(ended) = entry.ended() else { continue };
+                answers.insert(std::mem::discriminant(&ended.answer));
                 assert!(endings.insert(entry.place(), encode(&entry)).is_none());
             }
             assert!(index.requests() <= LIMITS.max_requests as usize);
