@@ -5,33 +5,15 @@ usage: browse.py BATCHD SCREENSHOT_FOLDER
 
 import os
 import re
-import shutil
 import signal
-import subprocess
 import sys
-import time
-from collections.abc import Callable
 from pathlib import Path
 
+from browser import checked_metrics, dashboard, documented_metrics, eventually, row, take_screenshots
 from node import HOSTILE, KEY, Node, running
-from playwright.sync_api import ConsoleMessage, Locator, Page, expect, sync_playwright
+from playwright.sync_api import Locator, Page, expect
 
-# A browser withholds some functions from a page that is neither local nor HTTPS, as most daemons' are.
-HOST = "node.test"
-WIDE, NARROW = 1400, 380
-PATIENCE_S = 60
 DRAWN = re.compile(r"L\d")
-
-
-def row(page: Page, table: str, text: str) -> Locator:
-    return page.locator(f"#{table} tbody tr", has=page.get_by_text(text, exact=True))
-
-
-def eventually(condition: Callable[[], bool]) -> None:
-    deadline = time.monotonic() + PATIENCE_S
-    while not condition():
-        assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.1)
 
 
 def point_at_each_lanes_first_failure(page: Page) -> str:
@@ -55,6 +37,7 @@ def check_key(page: Page, node: Node) -> None:
 
 
 def check_live(page: Page, node: Node) -> None:
+    expect(page.locator(".of-fleet:visible")).to_have_count(0)
     succeeded = row(page, "models", "embed").locator("td").nth(10)
     expect(succeeded).not_to_have_text(succeeded.inner_text())
     expect(row(page, "models", "verify")).to_contain_text(re.compile(r"\d ms"))
@@ -136,10 +119,7 @@ def check_settings(page: Page, node: Node) -> None:
 
 
 def check_metrics(page: Page, node: Node) -> None:
-    metrics = node.call("/metrics")
-    subprocess.run(["promtool", "check", "metrics"], input=metrics, check=True)
-    named = set(re.findall(r"^# TYPE batchd_(\w+)", metrics.decode(), re.MULTILINE))
-    documented = set(re.findall(r"`batchd_(\w+)`", Path("docs/metrics.md").read_text()))
+    named, documented = checked_metrics(node), documented_metrics(of_fleet=False)
     assert named == documented, named ^ documented
 
 
@@ -156,44 +136,15 @@ def check_loss(page: Page, node: Node) -> None:
     expect(page.locator("#lost")).to_contain_text("The daemon does not answer")
 
 
-def take_screenshots(page: Page, folder: Path) -> None:
-    backgrounds = set()
-    for name, width in [("light", WIDE), ("narrow", NARROW), ("dark", WIDE)]:
-        page.emulate_media(color_scheme="dark" if name == "dark" else "light")
-        page.set_viewport_size({"width": width, "height": 900})
-        page.evaluate("scrollTo(0, 0)")
-        page.screenshot(path=folder / f"{name}.png", full_page=True)
-        assert page.evaluate("document.documentElement.scrollWidth") <= width, f"the {name} page scrolls sideways"
-        backgrounds.add(page.evaluate("getComputedStyle(document.body).backgroundColor"))
-    assert len(backgrounds) == 2
-
-
-def is_fault(line: ConsoleMessage) -> bool:
-    """A refused key and a lost daemon are part of the check."""
-    return line.type == "error" and not re.search("401|net::ERR", line.text)
-
-
 def main(executable: str, screenshots: str) -> None:
-    expect.set_options(timeout=1000 * PATIENCE_S)
-    with running(executable) as node, sync_playwright() as playwright:
-        flags = [f"--host-resolver-rules=MAP {HOST} 127.0.0.1, MAP * ~NOTFOUND", "--no-proxy-server"]
-        page = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=flags).new_page()
-        origin, faults = node.url.replace("127.0.0.1", HOST), list[str]()
-        page.on("pageerror", lambda error: faults.append(str(error)))
-        page.on("request", lambda request: None if request.url.startswith(origin) else faults.append(request.url))
-        page.on("console", lambda line: faults.append(line.text) if is_fault(line) else None)
-        page.goto(f"{origin}/ui")
-        try:
-            with node.traffic():
-                for check in [check_key, check_live, check_processors, check_stream, check_requests, check_settings]:
-                    check(page, node)
-                    print(check.__name__, "passed")
-                take_screenshots(page, Path(screenshots))
-            check_metrics(page, node)
-            check_loss(page, node)
-        finally:
-            page.screenshot(path=Path(screenshots, "last.png"))
-            assert not faults, faults
+    with running(executable) as node, dashboard(node, Path(screenshots)) as page:
+        with node.traffic():
+            for check in [check_key, check_live, check_processors, check_stream, check_requests, check_settings]:
+                check(page, node)
+                print(check.__name__, "passed")
+            take_screenshots(page, Path(screenshots))
+        check_metrics(page, node)
+        check_loss(page, node)
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ mod nats;
 #[path = "../requests.rs"]
 mod requests;
 mod sharing;
+mod status;
 mod storage;
 #[path = "../support/mod.rs"]
 #[expect(dead_code, unused_imports, reason = "the other tests use the rest")]

@@ -1,6 +1,7 @@
 // Asks the daemon every two seconds, and shows its answer, or why there is none.
 
 import { byId, show } from "./dom.js";
+import { layOutFor, showFleet } from "./fleet.js";
 import { age, timeOfDay } from "./format.js";
 import { showLive } from "./live.js";
 import { showProcessors } from "./processors.js";
@@ -38,10 +39,11 @@ function showHealth(tone, text) {
 }
 
 function draw() {
+  layOutFor(view.status);
   // Measuring between changes would lay the page out again each time.
   const widths = new Map([...main.querySelectorAll("figure > div")].map((frame) => [frame, frame.clientWidth]));
   const sized = { ...view, width: (frame) => widths.get(frame) };
-  [showLive, showProcessors, showStream, showRequests].forEach((showSection) => showSection(sized));
+  [showLive, showFleet, showProcessors, showStream, showRequests].forEach((showSection) => showSection(sized));
   show(byId("config"), view.config);
 }
 

@@ -34,8 +34,9 @@ function patch(node, wanted) {
   patchChildren(node, wanted);
 }
 
-/** A column is made by `words` or `figures`. */
-export function table(columns, rows) {
+/** A column is made by `words` or `figures`. With no rows, `whenEmpty` is said in its place. */
+export function table(columns, rows, whenEmpty) {
+  if (whenEmpty && rows.length === 0) return html("p", { class: "empty" }, whenEmpty);
   const head = columns.map(({ title, attributes }) => html("th", attributes, title));
   const line = (row) => html("tr", {}, columns.map(({ cell, attributes }) => html("td", attributes, cell(row))));
   return html("table", {}, html("thead", {}, html("tr", {}, head)), html("tbody", {}, rows.map(line)));

@@ -25,10 +25,10 @@ const TIME_UNITS = [[1e-6, "µs"], [1e-3, "ms"], [1, "s"], [60, "min"], [3600, "
 const time = inUnits(TIME_UNITS);
 export const duration = (seconds) => (seconds === 0 ? "0 s" : time(seconds));
 /** In whole units. */
-export function age(seconds) {
+export const age = orAbsent((seconds) => {
   const [size] = TIME_UNITS.findLast(([size]) => Math.max(seconds, 1) >= size);
   return duration(seconds - (seconds % size));
-}
+});
 export const counted = (number, one, many) => `${count(number)} ${number === 1 ? one : many}`;
 export const timeOfDay = (milliseconds) => clock.format(milliseconds);
 export const list = (names) => names.join(", ") || ABSENT;

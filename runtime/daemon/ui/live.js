@@ -3,6 +3,7 @@
 import { colourOf, lineChart, logScale, sparkline } from "./chart.js";
 import { byId, clipped, figures, html, keyed, show, svg, table, words } from "./dom.js";
 import { brief, bytes, count, counted, duration, list, measure, percent } from "./format.js";
+import { isGateway } from "./members.js";
 
 const sum = (items, read) => Object.values(items).reduce((total, item) => total + (read(item) ?? 0), 0);
 
@@ -30,10 +31,13 @@ function tiles({ models, queue, backlog_s, daemon, machine }, history) {
   const now = (key) => sum(models, (model) => model.recent[key]);
   const then = (key) => (point) => sum(point.models, (summary) => summary[key]);
   const errorColour = now("errors_per_s") > 0 ? "bad" : "quiet";
-  return [
+  const ofModels = [
     tile("Requests a second", count(now("succeeded_per_s")), `${count(now("items_per_s"))} items a second`, then("succeeded_per_s")),
     tile("Errors a second", count(now("errors_per_s")), "failed or refused", then("errors_per_s"), errorColour),
     tile("Backlog", duration(backlog_s), `${counted(queue.items, "item", "items")} waiting`, (point) => sum(point.items_waiting, Number)),
+  ];
+  return [
+    !isGateway({ models }) && ofModels,
     tile("Daemon CPU", percent(daemon.cpu_percent), "100% is one core", (point) => point.daemon_cpu_percent),
     tile("Daemon RSS", bytes(daemon.rss_bytes), `${bytes(daemon.peak_rss_bytes)} at peak`, (point) => point.daemon_rss_bytes),
     tile("Free memory", bytes(machine.memory_free_bytes), `of ${bytes(machine.memory_total_bytes)}`, (point) => point.memory_free_bytes),

@@ -1,7 +1,8 @@
-// The table of processors.
+// The table of processors, which in a fleet has every node's.
 
 import { badge, byId, clipped, figures, html, show, table, words } from "./dom.js";
 import { age, bytes, count, list, percent } from "./format.js";
+import { membersOf } from "./members.js";
 
 const TONES = { idle: "good", busy: "accent", suspended: "quiet", restarting: "warning" };
 const LONG_BATCH_S = 1;
@@ -26,4 +27,10 @@ const COLUMNS = [
   figures("Restarts", ({ restarts }) => html("span", { class: restarts ? "warning" : "quiet" }, count(restarts))),
 ];
 
-export const showProcessors = ({ status }) => show(byId("processor-table"), table(COLUMNS, status.processors));
+function fleetTable(status) {
+  const rows = membersOf(status).flatMap(({ name, processors }) => processors.map((processor) => ({ ...processor, node: name })));
+  return table([words("Node", ({ node }) => clipped(node)), ...COLUMNS], rows, "No node with a processor can be heard.");
+}
+
+export const showProcessors = ({ status }) =>
+  show(byId("processor-table"), status.fleet ? fleetTable(status) : table(COLUMNS, status.processors));

@@ -33,7 +33,7 @@ export function showRequests({ status, history, requests, query }) {
     words("Labels", ({ labels }) => clipped(list(labels))),
     words("Error", ({ error }) => error && html("small", { class: "message" }, `${error.code}: ${error.message}`)),
   ];
-  show(frame, requests.length ? table(columns, requests) : html("p", { class: "empty" }, "No finished request to show."));
+  show(frame, table(columns, requests, "No finished request to show."));
 }
 
 // A daemon is often reached over plain HTTP, where `navigator.clipboard` does not exist.

@@ -14,15 +14,17 @@ const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; i
                       base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'";
 const SCRIPT: &str = "text/javascript; charset=utf-8";
 
-const FILES: [(&str, &str, &str); 11] = [
+const FILES: [(&str, &str, &str); 13] = [
     ("/ui", "text/html; charset=utf-8", include_str!("../../ui/index.html")),
     ("/ui/style.css", "text/css; charset=utf-8", include_str!("../../ui/style.css")),
     ("/ui/icon.svg", "image/svg+xml", include_str!("../../ui/icon.svg")),
     ("/ui/app.js", SCRIPT, include_str!("../../ui/app.js")),
     ("/ui/chart.js", SCRIPT, include_str!("../../ui/chart.js")),
     ("/ui/dom.js", SCRIPT, include_str!("../../ui/dom.js")),
+    ("/ui/fleet.js", SCRIPT, include_str!("../../ui/fleet.js")),
     ("/ui/format.js", SCRIPT, include_str!("../../ui/format.js")),
     ("/ui/live.js", SCRIPT, include_str!("../../ui/live.js")),
+    ("/ui/members.js", SCRIPT, include_str!("../../ui/members.js")),
     ("/ui/processors.js", SCRIPT, include_str!("../../ui/processors.js")),
     ("/ui/requests.js", SCRIPT, include_str!("../../ui/requests.js")),
     ("/ui/stream.js", SCRIPT, include_str!("../../ui/stream.js")),

@@ -1,5 +1,8 @@
 //! `batchd status`
 
+mod cells;
+mod fleet;
+mod processors;
 mod tables;
 
 use std::time::Duration;

@@ -1,18 +1,16 @@
 //! The status as text.
 
-use std::time::Duration;
-
 use bytesize::ByteSize;
-use comfy_table::{CellAlignment, Table, presets};
 
+use super::{
+    cells::{age, bytes, clipped, figure, list, or_absent, percent, table, time},
+    fleet, processors,
+};
 use crate::{
     client::printable,
     history::{Ended, ShownRequest},
-    status::{Model, Processor, ShownDevice, Status, word},
+    status::{Model, ShownDevice, Status, word},
 };
-
-const ABSENT: &str = "-";
-const LONGEST_MESSAGE: usize = 80;
 
 pub fn picture(url: &str, status: &Status, failures: &[ShownRequest]) -> String {
     let models = [
@@ -30,41 +28,31 @@ pub fn picture(url: &str, status: &Status, failures: &[ShownRequest]) -> String 
         "FAILED",
     ];
     let devices = ["DEVICE", "PRODUCT", "LABELS", "MEMORY", "BUSY", "TEMP", "POWER"];
-    let processors = ["PROCESSOR", "STATE", "MODELS", "PID", "CPU", "RSS", "PEAK", "GPU MEMORY", "RESTARTS"];
-    let parts = [
+    let mut parts = vec![
         Some(heading(url, status)),
-        table(models, 2, status.models.iter().map(model)),
-        table(devices, 3, status.devices.iter().map(|shown| device(shown, status))),
-        table(processors, 3, status.processors.iter().map(processor)),
-        table(["FAILED REQUEST", "MODEL", "AGO", "CODE", "MESSAGE"], 5, failures.iter().map(failure)),
+        table(&models, 2, status.models.iter().map(model)),
+        table(&devices, 3, status.devices.iter().map(|shown| device(shown, status))),
     ];
-    parts.into_iter().flatten().collect::<Vec<_>>().join("\n\n")
-}
-
-/// The first `text_columns` are aligned left, and the figures right.
-fn table<const N: usize>(
-    header: [&str; N],
-    text_columns: usize,
-    rows: impl Iterator<Item = [String; N]>,
-) -> Option<String> {
-    let mut table = Table::new();
-    table.load_preset(presets::NOTHING).set_header(header).add_rows(rows.map(|row| row.map(|cell| printable(&cell))));
-    for (place, column) in table.column_iter_mut().enumerate() {
-        let alignment = if place < text_columns { CellAlignment::Left } else { CellAlignment::Right };
-        column.set_padding((0, 2)).set_cell_alignment(alignment);
+    match &status.fleet {
+        Some(fleet) => parts.extend(fleet::parts(fleet, status)),
+        None => parts.push(table(&processors::HEADER, 3, status.processors.iter().map(processors::row))),
     }
-    (!table.is_empty()).then(|| table.trim_fmt())
+    parts.push(table(&["FAILED REQUEST", "MODEL", "AGO", "CODE", "MESSAGE"], 5, failures.iter().map(failure)));
+    parts.into_iter().flatten().collect::<Vec<_>>().join("\n\n")
 }
 
 fn heading(url: &str, status @ Status { version, daemon, queue, results, .. }: &Status) -> String {
     let health = status.unhealthy.as_ref().map_or("healthy".into(), |why| format!("NOT HEALTHY: {why}"));
-    let (uptime, backlog) = (age(status.uptime_s), time(Some(status.backlog_s)));
+    let uptime = age(status.uptime_s);
+    // A gateway has none of its own, however much waits in the fleet.
+    let backlog =
+        if status.models.is_empty() { String::new() } else { format!(", backlog {}", time(Some(status.backlog_s))) };
     let (cpu, rss) = (percent(daemon.usage.cpu_percent), bytes(daemon.usage.rss_bytes));
     let free = bytes(status.machine.memory.map(|memory| memory.memory_free_bytes));
     let mut lines = vec![
         format!("batchd {version} at {url}, up {uptime}, {health}"),
         format!(
-            "Unfinished requests {}, backlog {backlog}, stored results {} ({})",
+            "Unfinished requests {}{backlog}, stored results {} ({})",
             queue.requests,
             results.stored,
             bytes(Some(results.bytes))
@@ -79,7 +67,6 @@ fn heading(url: &str, status @ Status { version, daemon, queue, results, .. }: &
 }
 
 fn model(Model { name, requests, recent, queue, details, .. }: &Model) -> [String; 12] {
-    let figure = |number: f64| format!("{number:.*}", usize::from(number < 100.0));
     [
         name.to_string(),
         word(&details["kind"]),
@@ -124,53 +111,8 @@ fn device(ShownDevice { name, labels, gpu, .. }: &ShownDevice, status: &Status) 
     ]
 }
 
-fn processor(Processor { name, state, running, restarts, process, gpu_memory, models, .. }: &Processor) -> [String; 9] {
-    let long_batch = running.as_ref().filter(|batch| batch.for_s >= 1.0);
-    [
-        name.to_string(),
-        word(state) + &long_batch.map(|batch| format!(" for {}", age(batch.for_s as u64))).unwrap_or_default(),
-        list(models.keys()),
-        or_absent(process.pid),
-        percent(process.usage.cpu_percent),
-        bytes(process.usage.rss_bytes),
-        bytes(process.usage.peak_rss_bytes),
-        bytes(gpu_memory.as_ref().map(|memory| memory.gpu_memory_bytes)),
-        restarts.to_string(),
-    ]
-}
-
 fn failure(ShownRequest { id, model, ago_s, error, .. }: &ShownRequest) -> [String; 5] {
     let code = or_absent(error.as_ref().map(|error| word(error.code)));
-    let message = or_absent(error.as_ref().map(|error| printable(&error.message)));
-    let message = console::truncate_str(&message, LONGEST_MESSAGE, "…").into_owned();
+    let message = or_absent(error.as_ref().map(|error| clipped(&error.message)));
     [id.to_string(), model.to_string(), age(*ago_s as u64), code, message]
-}
-
-fn or_absent(value: Option<impl ToString>) -> String {
-    value.map_or(ABSENT.into(), |value| value.to_string())
-}
-
-fn list(names: impl IntoIterator<Item = impl ToString>) -> String {
-    or_absent(names.into_iter().map(|name| name.to_string()).reduce(|list, name| format!("{list}, {name}")))
-}
-
-fn bytes(count: Option<u64>) -> String {
-    or_absent(count.map(ByteSize))
-}
-
-fn percent(share: Option<f64>) -> String {
-    or_absent(share.map(|share| format!("{share:.0}%")))
-}
-
-fn time(seconds: Option<f64>) -> String {
-    or_absent(seconds.map(|seconds| match seconds {
-        0.0 => "0s".into(),
-        ..1.0 => format!("{:.1}ms", seconds * 1e3),
-        ..60.0 => format!("{seconds:.1}s"),
-        _ => age(seconds as u64),
-    }))
-}
-
-fn age(seconds: u64) -> String {
-    humantime::format_duration(Duration::from_secs(seconds)).to_string()
 }
