@@ -7,6 +7,7 @@ mod nats;
 mod requests;
 mod run;
 mod sharing;
+mod status;
 mod storage;
 #[path = "../support/mod.rs"]
 #[expect(dead_code, unused_imports, reason = "the other tests use the rest")]
