@@ -16,10 +16,6 @@ use serde_json::json;
 use support::*;
 use traffic::Traffic;
 
-fn setting(name: &str, default: u64) -> u64 {
-    std::env::var(name).map_or(default, |number| number.parse().unwrap())
-}
-
 #[test]
 fn every_accepted_request_ends_once_with_the_right_answer() {
     let (time, seed) = (Duration::from_secs(setting("CHAOS_SECONDS", 60)), setting("CHAOS_SEED", 1));

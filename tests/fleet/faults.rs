@@ -197,6 +197,17 @@ fn while_the_broker_is_away_local_routes_work_and_then_the_node_rejoins() {
 }
 
 #[test]
+fn an_idle_gateway_notices_that_its_cluster_has_no_majority() {
+    let mut nats = Nats::start(3, "");
+    let gateway = joined(Daemon::spawn(Daemon::command().args(["--nats", &nats.address(0), "--gateway"])));
+    (1..3).for_each(|server| nats.kill(server));
+    eventually("it was unhealthy", || gateway.get("/health").status == 503);
+    gateway.get("/v1/requests/any").expect_error(503, "unavailable", "NATS");
+    nats.restart(1);
+    eventually("it rejoined", || gateway.get("/v1/requests/any").status == 404);
+}
+
+#[test]
 fn nodes_start_afresh_on_a_broker_that_has_lost_its_disk() {
     let (mut nats, script) = (Nats::one(), Scripted::new());
     let node = nats.function(&script, "");
@@ -210,7 +221,7 @@ fn nodes_start_afresh_on_a_broker_that_has_lost_its_disk() {
 }
 
 /// As a client would: it tries again after a 503.
-fn insist(node: &Daemon, path: &str, body: &Value) -> Value {
+pub fn insist(node: &Daemon, path: &str, body: &Value) -> Value {
     let mut reply = None;
     eventually("the fleet answered", || reply.insert(node.post(path, body.clone())).status != 503);
     reply.unwrap().expect(if path == "/v1/requests" { 202 } else { 200 })

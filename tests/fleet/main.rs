@@ -7,6 +7,7 @@ mod nats;
 mod requests;
 mod run;
 mod sharing;
+mod soak;
 mod status;
 mod storage;
 #[path = "../support/mod.rs"]

@@ -84,6 +84,8 @@ struct Traffic {
     items_a_request: usize,
     /// The requests that are submitted and not taken.
     most_open: usize,
+    /// Then the broker must delete each message by itself.
+    leaves_one: bool,
 }
 
 /// Requests a second, and the brokers' and the nodes' CPU for each in µs. Callers use the nodes in turn, and one drains.
@@ -98,7 +100,12 @@ fn measure(nats: Option<&Nats>, nodes: &[Daemon], traffic: Traffic) -> [f64; 3] 
         state: &'a str,
     }
     let (sent, taken, is_over) = (AtomicUsize::new(0), AtomicUsize::new(0), AtomicBool::new(false));
-    let body = json!(vec![json!({"input": vec![QUERY; traffic.items_a_request]}); traffic.requests_a_call]).to_string();
+    if traffic.leaves_one {
+        nodes[0].infer(json!({"id": "left", "input": 0}));
+    }
+    let body =
+        json!(vec![json!({"group": "g", "input": vec![QUERY; traffic.items_a_request]}); traffic.requests_a_call])
+            .to_string();
     let post = |agent: &ureq::Agent, node: &Daemon, path: &str, body: &str| {
         let mut answer = agent.post(format!("http://{}{path}", node.address)).send(body).unwrap();
         answer.body_mut().with_config().read_to_vec().unwrap()
@@ -123,7 +130,12 @@ fn measure(nats: Option<&Nats>, nodes: &[Daemon], traffic: Traffic) -> [f64; 3] 
         scope.spawn(|| {
             let agent = agent();
             while !is_over.load(SeqCst) {
-                let answer = post(&agent, &nodes[0], "/v1/results", r#"{"max": 5000, "take": true, "wait": "100ms"}"#);
+                let answer = post(
+                    &agent,
+                    &nodes[0],
+                    "/v1/results",
+                    r#"{"group": "g", "max": 5000, "take": true, "wait": "100ms"}"#,
+                );
                 let Drained { results } = serde_json::from_slice(&answer).unwrap();
                 assert!(results.iter().all(|result| result.state == "succeeded"));
                 taken.fetch_add(results.len(), SeqCst);
@@ -141,7 +153,7 @@ fn measure(nats: Option<&Nats>, nodes: &[Daemon], traffic: Traffic) -> [f64; 3] 
 }
 
 fn scaling() {
-    let arrays = Traffic { callers: 2, requests_a_call: 100, items_a_request: 1, most_open: 8000 };
+    let arrays = Traffic { callers: 2, requests_a_call: 100, items_a_request: 1, most_open: 8000, leaves_one: false };
     for (name, device, traffic) in [
         ("500 items/s, arrays of 100 requests", Device(0.016, 0.00175, VECTOR_BYTES), arrays),
         (
@@ -174,12 +186,18 @@ fn scaling() {
 }
 
 fn cost() {
-    let arrays = Traffic { callers: 2, requests_a_call: 1000, items_a_request: 1, most_open: 20_000 };
+    let arrays =
+        Traffic { callers: 2, requests_a_call: 1000, items_a_request: 1, most_open: 20_000, leaves_one: false };
     let singles = Traffic { requests_a_call: 1, ..arrays };
     for (name, bytes, traffic) in [
         ("arrays of 1,000, tiny results", 1, arrays),
         ("arrays of 1,000, 2 KiB results", VECTOR_BYTES, arrays),
         ("64 callers, one request a call, 2 KiB results", VECTOR_BYTES, Traffic { callers: 64, ..singles }),
+        (
+            "the same, past a result that nobody takes",
+            VECTOR_BYTES,
+            Traffic { callers: 64, leaves_one: true, ..singles },
+        ),
         ("one request at a time, 2 KiB results", VECTOR_BYTES, Traffic { callers: 1, most_open: 1, ..singles }),
     ] {
         for servers in [0, 1, 3] {

@@ -87,6 +87,7 @@ impl Daemon {
         if daemon.address.is_empty() && !daemon.wait().success() { Err(daemon.log()) } else { Ok(daemon) }
     }
 
+    #[allow(dead_code, reason = "only a fleet needs it")]
     pub fn keeping(mut self, needed: impl Send + Sync + 'static) -> Self {
         self.kept.push(Box::new(needed));
         self

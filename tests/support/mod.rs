@@ -72,6 +72,11 @@ pub fn assert_refused(command: &mut Command, words: &[&str]) {
     );
 }
 
+#[allow(dead_code, reason = "only the long runs have settings")]
+pub fn setting(name: &str, default: u64) -> u64 {
+    std::env::var(name).map_or(default, |number| number.parse().unwrap())
+}
+
 pub fn proc_file(pid: Pid, name: &str) -> String {
     String::from_utf8_lossy(&std::fs::read(format!("/proc/{pid}/{name}")).unwrap_or_default()).into_owned()
 }

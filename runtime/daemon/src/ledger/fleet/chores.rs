@@ -60,9 +60,12 @@ impl Fleet {
             for (model, offer) in self.offers() {
                 let is_current = |(Offer { card, .. }, at): &(Offer, Instant)| {
                     // What a function can do is learnt as it runs.
-                    let is_alike =
-                        card.appetite.abs_diff(offer.card.appetite) <= card.appetite / 2 || at.elapsed() < 10 * BEAT;
-                    card.fingerprint == offer.card.fingerprint && is_alike && at.elapsed() < OFFER_INTERVAL
+                    let is_near = |old: f64, new: f64| (old - new).abs() <= old / 4.0;
+                    let is_alike = is_near(card.appetite as f64, offer.card.appetite as f64)
+                        && is_near(card.rate.unwrap_or(0.0), offer.card.rate.unwrap_or(0.0));
+                    card.fingerprint == offer.card.fingerprint
+                        && (is_alike || at.elapsed() < 3 * BEAT)
+                        && at.elapsed() < OFFER_INTERVAL
                 };
                 let is_known = self.index.lock().facts.cards.contains_key(&model);
                 if !is_known || (offer.has_a_processor && !offered.get(&model).is_some_and(is_current)) {
@@ -129,6 +132,11 @@ impl Fleet {
     /// Those of models and versions that no node serves. Should one be needed again, its lost tickets are made anew.
     async fn delete_unused_queues(&self) -> Result<()> {
         let (work, prefix) = (&self.broker.streams()?.work, self.broker.subject("work."));
+        // A server of NATS 2.9 that was away keeps the tickets that were acknowledged meanwhile.
+        let last_ticket = work.get_info().await?.state.last_sequence;
+        if self.ask(Command::Nothing).await.is_ok() && self.index.lock().lanes.is_empty() {
+            work.purge().sequence(last_ticket + 1).await?;
+        }
         let subjects = work
             .info_with_subjects(format!("{prefix}*"))
             .await?

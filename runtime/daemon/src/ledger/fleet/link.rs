@@ -15,6 +15,8 @@ const ELECTION_TIME: Duration = Duration::from_secs(12);
 const RECONNECT_TIME: Duration = Duration::from_secs(1);
 /// A server that answers pings and nothing else may be cut off from its cluster.
 const TIME_FOR_A_SERVER: Duration = Duration::from_secs(15);
+/// A node that has nothing to write tries an empty batch this often, so that its health and its clock stay true.
+const QUIET_TIME: Duration = Duration::from_secs(5);
 pub const RETRY_PAUSE: Duration = Duration::from_millis(250);
 
 #[derive(Clone)]
@@ -69,7 +71,7 @@ impl Fleet {
             }
             let link = self.link.borrow().clone();
             match link {
-                Link::Up => last_up = Instant::now(),
+                Link::Up if self.clock.lock().1.elapsed() < QUIET_TIME => last_up = Instant::now(),
                 Link::Troubled { since, cause }
                     if since.elapsed() > ELECTION_TIME || last_connected.elapsed() > RECONNECT_TIME =>
                 {
@@ -77,7 +79,9 @@ impl Fleet {
                     self.link.send_replace(Link::Away { cause });
                 }
                 _ if self.is_rebuilding.load(Relaxed) => last_up = Instant::now(),
-                _ if last_up.elapsed() > TIME_FOR_A_SERVER && self.broker.is_connected() => {
+                Link::Troubled { .. } | Link::Away { .. }
+                    if last_up.elapsed() > TIME_FOR_A_SERVER && self.broker.is_connected() =>
+                {
                     let _ = self.broker.client.force_reconnect().await;
                     last_up = Instant::now();
                 }

@@ -45,6 +45,7 @@ pub struct Offer {
 pub struct Beat {
     id: NodeId,
     is_on_time: bool,
+    #[serde(default)]
     is_joined: bool,
     /// With none, it says goodbye.
     pub status: Option<Box<RawValue>>,
