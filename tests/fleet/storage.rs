@@ -78,16 +78,24 @@ fn past_max_requests_submissions_are_refused() {
 }
 
 #[test]
-fn requests_take_at_most_half_of_the_accounts_storage() {
-    let account = "accounts { a { jetstream { max_file: 4MB }, users: [{ user: u, password: p }] } }\nno_auth_user: u";
-    let (nats, script) = (Nats::start(1, account), Scripted::new());
-    let node = nats.function(&script, "");
-    let request = |id: &str| json!({"id": id, "input": {"evaluate": "1", "padding": "x".repeat(1_500_000)}});
-    script.write("hanging", "");
-    node.submit(request("a"));
-    node.post("/v1/requests", request("b")).expect_error(429, "results_full", "of 2097152 bytes");
-    script.remove("hanging");
-    assert_eq!(node.result("a")["output"], json!([1]));
+fn a_fleet_refuses_requests_before_its_broker_is_full_and_its_results_can_still_be_taken() {
+    let of_account =
+        "accounts { a { jetstream { max_file: 40MB }, users: [{ user: u, password: p }] } }\nno_auth_user: u";
+    let of_server = "jetstream { max_file_store: 40MB }";
+    for (servers, limit) in [(1, of_account), (1, of_server), (3, of_server)] {
+        let (nats, script) = (Nats::start(servers, limit), Scripted::new());
+        let node = nats.function(&script, "");
+        let max_bytes = || node.status()["fleet"]["max_bytes"].as_u64().unwrap();
+        eventually("it knew its room", || max_bytes() < 1 << 30);
+        assert!((15 << 20..=20 << 20).contains(&max_bytes()), "{}", max_bytes());
+
+        let submit = || node.post("/v1/requests", json!({"input": "x".repeat(500_000)}));
+        let refusal = std::iter::repeat_with(submit).take(100).find(|reply| reply.status != 202);
+        refusal.unwrap().expect_error(429, "results_full", &max_bytes().to_string());
+        node.await_status("/store/unfinished", 0);
+        node.post("/v1/results", json!({"take": true, "max": 10})).expect(200);
+        submit().expect(202);
+    }
 }
 
 #[test]

@@ -128,7 +128,10 @@ pub fn reserve_for_ids(node: &Node, ids: usize, bytes: u64) -> Result<Reservatio
 }
 
 pub fn past_the_byte_limit(needed: u64, limit: u64) -> Error {
-    Error::new(Code::TooLarge, format!("this needs {needed} bytes, and max_result_bytes is {limit}"))
+    Error::new(
+        Code::TooLarge,
+        format!("this needs {needed} bytes, and the store has {limit} in all (max_result_bytes)"),
+    )
 }
 
 pub fn results_full(held: u64, limit: u64) -> Error {

@@ -12,6 +12,8 @@ pub struct FleetStatus {
     pub node: Arc<str>,
     /// How many of the broker's servers hold each request. It is unknown until one has been reached.
     pub replicas: Option<usize>,
+    /// `max_result_bytes`, or less if the broker has no room for that.
+    pub max_bytes: u64,
     pub queues: Vec<FleetQueue>,
     /// Those that have been heard lately, by name.
     pub nodes: Vec<FleetNode>,

@@ -122,16 +122,24 @@ impl Broker {
         })
     }
 
-    /// What requests may take of the account's storage. The rest is for the log, and for what waits to be deleted.
-    pub async fn room(&self) -> u64 {
-        // The library's own call cannot read the answer of NATS 2.9.
-        let account = if self.is_connected() { self.jetstream.request("INFO", &()).await.ok() } else { None };
-        let replicas =
-            self.replicas.unwrap_or(if self.client.server_info().cluster.is_some() { USUAL_REPLICAS } else { 1 });
-        let limit = account
-            .and_then(|account: serde_json::Value| account["limits"]["max_storage"].as_u64())
-            .filter(|&limit| limit > 0);
-        limit.map_or(u64::MAX, |limit| limit / 2 / replicas as u64)
+    /// The most bytes, up to `wanted`, that JetStream would set aside. Only such a try tells a client the servers' limits.
+    pub async fn capacity(&self, wanted: u64) -> Result<u64> {
+        let (name, num_replicas) =
+            (format!("{}-probe", self.name), self.streams()?.log.cached_info().config.num_replicas);
+        // A node may have died in the middle of this.
+        let _ = self.jetstream.delete_stream(&name).await;
+        let mut bytes = wanted.min(1 << 50);
+        loop {
+            let config =
+                stream::Config { name: name.clone(), max_bytes: bytes as i64, num_replicas, ..Default::default() };
+            match self.jetstream.create_stream(config).await {
+                Ok(_) => return Ok(self.jetstream.delete_stream(&name).await.map(|_| bytes)?),
+                Err(error) if matches!(error.kind(), CreateStreamErrorKind::JetStream(_)) && bytes > 1 << 20 => {
+                    bytes -= bytes / 4
+                }
+                Err(error) => return Err(error.into()),
+            }
+        }
     }
 
     pub fn is_connected(&self) -> bool {

@@ -31,7 +31,7 @@ const LEAST_LOG_BYTES: u64 = 4 << 20;
 const LOG_BYTES_A_REQUEST: u64 = 256;
 const OFFER_INTERVAL: Duration = Duration::from_hours(1);
 const FAILURES_TO_A_WARNING: u32 = 30;
-const ORPHAN_INTERVAL: Duration = Duration::from_mins(10);
+const RARE_CHORE_INTERVAL: Duration = Duration::from_mins(10);
 
 impl Fleet {
     fn is_keeper(&self) -> bool {
@@ -78,7 +78,7 @@ impl Fleet {
     }
 
     pub(super) async fn keep_house(self: Arc<Self>) {
-        let (mut next_orphans, mut failures) = (Instant::now(), 0);
+        let (mut next_rare_chores, mut failures) = (Instant::now(), 0);
         loop {
             sleep(BEAT).await;
             self.watches.lock().retain(|_, watch| Arc::strong_count(watch) > 1);
@@ -88,9 +88,15 @@ impl Fleet {
             self.forget_silent_callers().await;
             self.repin_orphaned_pieces().await;
             let mut outcomes = vec![self.sweep().await, self.cut_log().await];
-            if next_orphans <= Instant::now() {
-                next_orphans = Instant::now() + ORPHAN_INTERVAL;
-                outcomes.extend([self.delete_orphaned_objects().await, self.delete_unused_queues().await]);
+            if next_rare_chores <= Instant::now() {
+                outcomes.extend([
+                    self.measure_room().await,
+                    self.delete_orphaned_objects().await,
+                    self.delete_unused_queues().await,
+                ]);
+                let pause =
+                    if outcomes.iter().all(Result::is_ok) { RARE_CHORE_INTERVAL } else { RARE_CHORE_INTERVAL / 20 };
+                next_rare_chores = Instant::now() + pause;
             }
             let failure = outcomes.into_iter().find_map(Result::err);
             failures = failure.as_ref().map_or(0, |_| failures + 1);
@@ -98,6 +104,24 @@ impl Fleet {
                 tracing::warn!("cannot tidy the fleet's streams: {cause}");
             }
         }
+    }
+
+    /// Requests get half of the broker's storage. The rest is for the log, snapshots, and what waits to be deleted.
+    async fn measure_room(&self) -> Result<()> {
+        let (known, wanted) = (self.index.lock().facts.room, self.limits.max_bytes);
+        if known.is_none_or(|known| known < wanted) {
+            let bytes = self.broker.capacity(wanted.saturating_mul(2)).await? / 2;
+            if known < Some(bytes) {
+                self.ask(Command::Room(bytes)).await?;
+                if bytes < wanted {
+                    tracing::warn!(
+                        bytes,
+                        "NATS has room for less than max_result_bytes, so the fleet will hold only this"
+                    );
+                }
+            }
+        }
+        Ok(())
     }
 
     async fn forget_silent_callers(self: &Arc<Self>) {

@@ -167,6 +167,8 @@ pub enum Command {
         model: Arc<str>,
         card: Card,
     },
+    /// The broker has been found to have room for this many bytes of requests.
+    Room(u64),
     Submit(Vec<Submission>),
     Call {
         request: Request,
@@ -270,8 +272,8 @@ pub enum Outcome {
 pub enum Refusal {
     Conflict(Id),
     Hopeless { position: usize },
-    TooLarge { needed: u64 },
-    Full { held: u64 },
+    TooLarge { needed: u64, limit: u64 },
+    Full { held: u64, limit: u64 },
     TooMany,
 }
 
@@ -322,6 +324,7 @@ pub struct Facts {
     pub position: Position,
     pub now: Millis,
     pub last_place: u64,
+    pub room: Option<u64>,
     pub writers: BTreeMap<NodeId, Writer>,
     /// With the time of the last offer.
     pub cards: BTreeMap<Arc<str>, (Card, Millis)>,

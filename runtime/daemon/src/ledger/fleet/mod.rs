@@ -98,11 +98,8 @@ impl Fleet {
     pub async fn join(broker: Broker, node: Arc<Node>, name: Arc<str>) -> Arc<Self> {
         let ((orders, received), config) = (mpsc::unbounded_channel(), &node.config);
         let time_to_live = config.result_ttl.as_millis().try_into().unwrap_or(Millis::MAX);
-        let max_bytes = config.max_result_bytes.0.min(broker.room().await);
-        if max_bytes < config.max_result_bytes.0 {
-            tracing::warn!(max_bytes, "the NATS account has room for less than max_result_bytes");
-        }
-        let limits = Limits { max_bytes, max_requests: config.fleet.max_requests, time_to_live };
+        let limits =
+            Limits { max_bytes: config.max_result_bytes.0, max_requests: config.fleet.max_requests, time_to_live };
         let fleet = Arc::new_cyclic(|own| Self {
             own: own.clone(),
             id: uuid::Uuid::now_v7().as_u64_pair().1,
@@ -144,7 +141,7 @@ impl Fleet {
         let patience = if fleet.broker.is_connected() { JOINING_TIME } else { Duration::ZERO };
         let _ = tokio::time::timeout(patience, fleet.commit(Command::Nothing)).await;
         if let Some(fault) = fleet.link.borrow().fault() {
-            tracing::error!("{fault}; submissions are refused until they can");
+            tracing::error!("submissions are refused for now, since {fault}");
         }
         fleet
     }

@@ -51,6 +51,7 @@ impl Fleet {
                 *load = *load + backlog.unfinished;
             }
         }
+        let max_bytes = self.index.lock().byte_limit(self.limits);
         let roster = self.roster.lock();
         roster.models().for_each(|model| _ = models.entry(model.clone()).or_default());
         let queue = |(model, (remembered, load)): (Arc<str>, (Option<Card>, Load))| {
@@ -77,6 +78,7 @@ impl Fleet {
             name: self.broker.bucket().into(),
             node: self.name.clone(),
             replicas: self.broker.streams().ok().map(|streams| streams.log.cached_info().config.num_replicas),
+            max_bytes,
             queues: models.into_iter().map(queue).collect(),
             nodes,
         }

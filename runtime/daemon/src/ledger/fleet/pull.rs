@@ -199,12 +199,15 @@ impl Puller {
         if fleet.is_unfit(&node, named, lane) {
             return Some((condition(&node, named).0 && self.next_probe <= Instant::now()).into());
         }
-        let (unfinished, result_bytes) = {
+        let (unfinished, is_full) = {
             let index = fleet.index.lock();
-            (index.lanes.get(lane).map_or(0, |backlog| backlog.unfinished.cost), index.result_bytes)
+            (
+                index.lanes.get(lane).map_or(0, |backlog| backlog.unfinished.cost),
+                index.result_bytes >= index.byte_limit(fleet.limits),
+            )
         };
         // A function's outputs can outgrow their estimates, and only this keeps the store bounded then.
-        if result_bytes >= fleet.limits.max_bytes {
+        if is_full {
             return Some(0);
         }
         if fleet.held_bytes.load(Relaxed) >= node.pending.limit() {

@@ -110,8 +110,8 @@ impl Fleet {
         match refusal {
             Refusal::Conflict(id) => Error::conflict(&id),
             Refusal::Hopeless { position } => why_hopeless(position).unwrap_or_else(Error::deadline_exceeded),
-            Refusal::TooLarge { needed } => rules::past_the_byte_limit(needed, self.limits.max_bytes),
-            Refusal::Full { held } => rules::results_full(held, self.limits.max_bytes),
+            Refusal::TooLarge { needed, limit } => rules::past_the_byte_limit(needed, limit),
+            Refusal::Full { held, limit } => rules::results_full(held, limit),
             Refusal::TooMany => {
                 let most = self.limits.max_requests;
                 let message =

@@ -60,6 +60,11 @@ impl Index {
                 self.facts.cards.insert(model, (card, self.facts.now));
                 Some(Outcome::Done)
             }
+            Command::Room(bytes) => {
+                // What the fleet has stored since an earlier look counts against a later one.
+                self.facts.room = self.facts.room.max(Some(bytes));
+                Some(Outcome::Done)
+            }
             Command::Submit(submissions) => {
                 Some(self.submit(submissions, limits).map_or_else(Outcome::Refused, Outcome::Accepted))
             }

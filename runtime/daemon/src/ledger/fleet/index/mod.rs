@@ -18,7 +18,7 @@ use std::{
 use batchd_core::{Code, Error, State};
 
 use super::format::{
-    Answer, BlobId, Ended, Entry, Facts, Id, Lane, Millis, NodeId, Open, Phase, Piece, Request, Slice, Stage,
+    Answer, BlobId, Ended, Entry, Facts, Id, Lane, Limits, Millis, NodeId, Open, Phase, Piece, Request, Slice, Stage,
 };
 use crate::{answer::Names, ledger::rules, store::Load};
 
@@ -82,6 +82,11 @@ impl Index {
 
     pub fn results(&self) -> usize {
         self.results.len()
+    }
+
+    /// A broker that is full takes no command, not even one that would free room. So the fleet stops well before that.
+    pub fn byte_limit(&self, limits: Limits) -> u64 {
+        limits.max_bytes.min(self.facts.room.unwrap_or(u64::MAX))
     }
 
     pub fn next_due(&self) -> Option<Millis> {

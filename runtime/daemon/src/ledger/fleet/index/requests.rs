@@ -29,11 +29,11 @@ impl Index {
             }
         }
         // A blob stays whole for as long as any part of it is wanted.
-        let held = self.bytes.max(self.earlier_blob_bytes);
+        let (held, limit) = (self.bytes.max(self.earlier_blob_bytes), self.byte_limit(limits));
         match needed {
             0 => Ok(()),
-            _ if needed > limits.max_bytes => Err(Refusal::TooLarge { needed }),
-            _ if held - freed + needed > limits.max_bytes => Err(Refusal::Full { held }),
+            _ if needed > limit => Err(Refusal::TooLarge { needed, limit }),
+            _ if held - freed + needed > limit => Err(Refusal::Full { held, limit }),
             _ if self.entries.len() + new > limits.max_requests as usize => Err(Refusal::TooMany),
             _ => Ok(()),
         }
