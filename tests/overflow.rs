@@ -448,6 +448,17 @@ fn a_deadline_a_cancellation_and_a_caller_who_leaves_end_the_exchange_and_free_i
 }
 
 #[test]
+fn a_call_that_is_still_away_after_the_shutdown_grace_gets_a_503() {
+    let mock = Mock::new();
+    let config = tiny(&format!("overflow_url = '{}/v1'", mock.origin()));
+    let daemon = suspended(Daemon::with_config(&config, &["--shutdown-grace", "1ms"]));
+    let (caller, _unanswered) = (daemon.open("/v1/infer", json!({"input": "a", "normalize": true})), mock.next());
+    daemon.signal(Signal::TERM);
+    let answer = read_to_close(caller);
+    assert!(answer.starts_with("HTTP/1.1 503") && answer.contains("stopping"), "{answer}");
+}
+
+#[test]
 fn a_far_side_that_hangs_is_left_alone_for_a_while_and_then_tried_again() {
     let mock = Mock::new();
     let near = mock.behind_a_daemon("overflow_timeout = '2s'");

@@ -197,6 +197,44 @@ fn while_the_broker_is_away_local_routes_work_and_then_the_node_rejoins() {
 }
 
 #[test]
+fn what_was_accepted_outlives_the_death_of_every_server_at_once() {
+    let (mut nats, script) = (Nats::start(3, ""), Scripted::new());
+    let node = nats.function(&script, "");
+    let inputs = [json!("x".repeat(2 << 20)), json!(1)];
+    for id in ["taken", "kept"] {
+        inputs
+            .iter()
+            .enumerate()
+            .for_each(|(number, input)| _ = node.submit(json!({"id": format!("{id}-{number}"), "input": input})));
+        node.await_status("/store/unfinished", 0);
+    }
+    // Each stream loses its oldest messages first, since NATS 2.9 replays a purge of some as one of all.
+    let long_ids = Vec::from_iter((0..10_000).map(|number| format!("{number:0256}")));
+    node.submit(long_ids.iter().map(|id| json!({"id": id, "input": 0})).collect());
+    node.post("/v1/results", json!({"ids": long_ids, "wait": "1m", "take": true})).expect(200);
+    script.write("hanging", "");
+    (0..100).for_each(|number| _ = node.submit(json!({"id": number.to_string(), "input": number})));
+    node.post("/v1/results", json!({"ids": ["taken-0", "taken-1"], "take": true})).expect(200);
+    for (stream, first) in [("batchd-log", 1), ("batchd-data", 4), ("OBJ_batchd", 12)] {
+        eventually(&format!("{stream} was tidied"), || {
+            nats.stream(stream)["state"]["first_seq"].as_u64() > Some(first)
+        });
+    }
+
+    nats.signal(Signal::KILL);
+    drop(node);
+    script.remove("hanging");
+    (0..3).for_each(|server| nats.restart(server));
+    let node = nats.function(&script, "");
+    let ids =
+        Vec::from_iter(["kept-0".into(), "kept-1".into()].into_iter().chain((0..100).map(|number| number.to_string())));
+    let results = insist(&node, "/v1/results", &json!({"ids": ids, "wait": "1m"}))["results"].take();
+    for (result, input) in results.as_array().unwrap().iter().zip(inputs.into_iter().chain((0..100).map(Value::from))) {
+        assert!(result["output"] == json!([input]), "{:.300}", result.to_string());
+    }
+}
+
+#[test]
 fn an_idle_gateway_notices_that_its_cluster_has_no_majority() {
     let mut nats = Nats::start(3, "");
     let gateway = joined(Daemon::spawn(Daemon::command().args(["--nats", &nats.address(0), "--gateway"])));

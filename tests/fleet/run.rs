@@ -53,9 +53,10 @@ fn a_job_refuses_mixed_versions_and_gives_up_on_a_fleet_that_has_lost_its_model(
     assert_refused(&mut job(&scripts[0], &gateway, 9), &["different versions"]);
     drop(other);
     gateway.await_nodes(2);
-    let job = job(&scripts[0], &gateway, 9).args(["--retry-for", "1s"]).stderr(Stdio::piped()).spawn().unwrap();
+    let job = job(&scripts[0], &gateway, 90_000).args(["--retry-for", "1s"]).stderr(Stdio::piped()).spawn().unwrap();
     eventually("it began", || !scripts[0].calls().is_empty());
-    drop(node);
+    let _suspending = node.open("/v1/admin/devices/cpu/suspend", json!({}));
+    scripts[0].remove("hanging");
     let ended = job.wait_with_output().unwrap();
     assert!(ended.status.code() == Some(1) && String::from_utf8_lossy(&ended.stderr).contains("no node"), "{ended:?}");
 }

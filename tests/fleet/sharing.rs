@@ -244,6 +244,28 @@ fn one_version_serves_all_of_a_request_and_another_starts_it_again_when_that_is_
 }
 
 #[test]
+fn a_reload_brings_a_pipeline_to_the_fleet_and_a_new_version_to_what_waits() {
+    let (nats, script) = (Nats::one(), Scripted::new());
+    let (node, gateway) = (nats.function(&script, ""), nats.gateway(&[]));
+    let mut input = Vec::from_iter((0..200).map(|number| json!(format!("a {number}"))));
+    input[50] = json!({"wait_for": "go"});
+    gateway.submit(json!({"id": "large", "input": input}));
+    eventually("it had begun", || script.was_given(&input[50]));
+
+    script.write("scripted.py", "def run(items): return ['the cat'] * len(items)");
+    let pipeline = "[pipelines.both]\ntext.model = 'f'\nvector = { model = 'tiny', from = 'text' }";
+    script.write_config(&format!("models.tiny.source = {TINY:?}\n{}{pipeline}", Scripted::model("f")));
+    node.post("/v1/admin/reload", json!({})).expect(200);
+    assert_eq!(gateway.result("large")["output"], json!(vec!["the cat"; 200]));
+
+    gateway.submit(json!({"id": "steps", "model": "both", "input": input}));
+    let expected = node.embed(json!({"model": "tiny", "input": vec!["the cat"; 200]}));
+    assert_eq!(vectors(&gateway.result("steps")["output"]), expected);
+    script.write_config(&format!("{}[fleet]\nname = 'other'", Scripted::model("f")));
+    node.post("/v1/admin/reload", json!({})).expect_error(422, "invalid_input", "takes a restart");
+}
+
+#[test]
 fn fleets_of_different_names_share_nothing() {
     let nats = Nats::one();
     let [one, other] = ["one", "other"].map(|name| nats.tiny(&["--fleet-name", name]));

@@ -58,6 +58,9 @@ fn every_accepted_request_ends_once_with_the_right_answer() {
     std::os::unix::fs::symlink("/dev/null", script.file("calls.jsonl")).unwrap();
     let start = |nats: &Nats| nats.function(&script, "example = 0");
     let (mut nodes, [entrance, exit]) = ([(); 3].map(|()| start(&nats)), [(); 2].map(|()| nats.gateway(&[])));
+    // These stay to the end, behind all that is deleted.
+    let oldest = [json!(["x".repeat(2 << 20)]), json!([1])]
+        .map(|input| (entrance.submit(json!({"input": input, "group": "old"})), input));
     let (open, is_over, began) = (Mutex::new(BTreeMap::new()), AtomicBool::new(false), Instant::now());
     let (mut inputs, mut strikes) = (rng.fork(), BTreeMap::<_, u32>::new());
     let ended = std::thread::scope(|scope| {
@@ -69,7 +72,8 @@ fn every_accepted_request_ends_once_with_the_right_answer() {
                     numbers.by_ref().take(inputs.usize(1..40)).map(|id| (id.to_string(), input(&mut inputs))),
                 );
                 open.lock().extend(requests.clone());
-                let body = requests.into_iter().map(|(id, input)| json!({"id": id, "input": input})).collect();
+                let body =
+                    requests.into_iter().map(|(id, input)| json!({"id": id, "input": input, "group": "g"})).collect();
                 insist(&entrance, "/v1/requests", &body);
             }
             is_over.store(true, SeqCst);
@@ -78,7 +82,8 @@ fn every_accepted_request_ends_once_with_the_right_answer() {
         let drainer = scope.spawn(|| {
             let (mut cursor, mut ended, mut last_news, mut seen) = (Value::Null, 0, Instant::now(), Vec::new());
             while !is_over.load(SeqCst) || !open.lock().is_empty() {
-                let mut drained = insist(&exit, "/v1/results", &json!({"after": cursor, "max": 500, "wait": "1s"}));
+                let mut drained =
+                    insist(&exit, "/v1/results", &json!({"group": "g", "after": cursor, "max": 500, "wait": "1s"}));
                 for mut result in drained["results"].as_array_mut().unwrap().drain(..) {
                     let input = open.lock().remove(result["id"].as_str().unwrap());
                     assert!(input.as_ref() == Some(&result["output"]), "{:.500}", result.to_string());
@@ -92,7 +97,7 @@ fn every_accepted_request_ends_once_with_the_right_answer() {
                     insist(&exit, "/v1/results", &json!({"ids": ids, "take": true}));
                 }
             }
-            insist(&exit, "/v1/results", &json!({"max": 10_000, "take": true}));
+            insist(&exit, "/v1/results", &json!({"group": "g", "max": 10_000, "take": true}));
             ended
         });
         while began.elapsed() < time && !drainer.is_finished() {
@@ -101,6 +106,13 @@ fn every_accepted_request_ends_once_with_the_right_answer() {
         }
         drainer.join().unwrap()
     });
+    let late = nats.gateway(&[]);
+    for (receipt, input) in oldest {
+        assert!(
+            insist(&late, "/v1/results", &json!({"ids": [receipt["id"]], "take": true}))["results"][0]["output"]
+                == input
+        );
+    }
     exit.await_status("/results", json!({"stored": 0, "bytes": 0}));
     let held = ["batchd-data", "batchd-work", "batchd-log", "OBJ_batchd"].map(|stream| nats.messages_in(stream));
     println!("{ended} requests, {strikes:?}; messages of data, work, log and objects: {held:?}");

@@ -14,6 +14,7 @@ use batchd_core::{
 };
 
 use parking_lot::Mutex;
+use tokio::sync::SetOnce;
 
 use crate::{
     budget::Budget,
@@ -49,6 +50,8 @@ pub struct Node {
     pub most_estimated_bytes: u64,
 
     pub started: Instant,
+    /// It is set once a shutdown waits no longer.
+    pub stopped: Arc<SetOnce<()>>,
     /// In its fleet.
     pub name: Option<Arc<str>>,
 }
@@ -69,6 +72,7 @@ impl Node {
             meter: Mutex::new(Meter::new()?).into(),
             most_estimated_bytes: config.max_pending_bytes.min(config.max_result_bytes).0 / 4,
             started: Instant::now(),
+            stopped: Arc::default(),
             name: None,
         };
         let mut node = empty.next(config, &[], &[])?;
@@ -100,6 +104,7 @@ impl Node {
             pending: self.pending.clone(),
             transfers: self.transfers.clone(),
             meter: self.meter.clone(),
+            stopped: self.stopped.clone(),
             name: self.name.clone(),
             ..*self
         })

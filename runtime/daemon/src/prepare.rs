@@ -268,7 +268,9 @@ impl Checked<'_> {
         let Self { mut about, demand, options, work, .. } = self;
         let reserved = node.pending.reserve(about.model.id(), bytes);
         let admitted = reserved.and_then(|reservation| demand.admit(node, terms, 0).map(|()| reservation));
-        about.detour = may_forward.then(|| Detour::new(&about, &options, deadline)).flatten();
+        // One who joins under its ID may put the deadline off, so the far side is not told of it.
+        let final_deadline = deadline.filter(|_| digest.is_none());
+        about.detour = may_forward.then(|| Detour::new(&about, &options, final_deadline)).flatten();
         let plan = |work: Work| work.into_plan(node, &about.id, about.partial, &about.tally, deadline);
         let (plan, reservation) = match (admitted, about.detour.clone()) {
             (Ok(reservation), None) => (plan(work)?, reservation),

@@ -121,6 +121,7 @@ async fn shut_down(server: &Server, ledger: &dyn Ledger, grace: Duration) {
         tracing::warn!("shutdown_grace has passed: callers get 503, and submitted requests will run after a restart");
     }
     ledger.put_all_back();
+    let _ = node.stopped.set(());
     // None of these may hold up the exit: the disk, a processor or a client may each be stuck.
     let _ = spawn_blocking(move || node.runtime.stop(STEP_TIME)).await;
     let _ = timeout(STEP_TIME, server.all_closed()).await;

@@ -42,7 +42,6 @@ pub struct Detour {
 
 /// A request that is ready to be sent.
 struct Parcel {
-    slot: Slot,
     cargo: Arc<Cargo>,
     cargo_bytes: u64,
     body: Vec<u8>,
@@ -104,9 +103,9 @@ impl Detour {
         let cargo_bytes = Cargo::bytes_of(work);
         let pack = || {
             // The items are held as a copy and as a body.
-            let (slot, reservation) = self.find_room(bytes + 2 * cargo_bytes)?;
+            let reservation = self.find_room(bytes + 2 * cargo_bytes)?;
             let cargo = Arc::new(Cargo::copy_of(work));
-            Some((self.pack(slot, cargo, cargo_bytes)?, reservation))
+            Some((self.pack(cargo, cargo_bytes)?, reservation))
         };
         let Some((parcel, reservation)) = pack() else { return Err(refusal) };
         let forward = move |run| async move {
@@ -143,8 +142,8 @@ impl Detour {
 
     async fn rescue(self: Arc<Self>, cargo: Arc<Cargo>, cargo_bytes: u64, run: Arc<Run>) -> Option<Outcome> {
         let (away, this) = (Away::new(&self.far_side, &self.id), self.clone());
-        let (slot, _for_the_body) = self.find_room(cargo_bytes)?;
-        let parcel = by_size(cargo_bytes as usize, move || this.pack(slot, cargo, cargo_bytes)).await?;
+        let _for_the_body = self.find_room(cargo_bytes)?;
+        let parcel = by_size(cargo_bytes as usize, move || this.pack(cargo, cargo_bytes)).await?;
         self.forward(parcel, away, run).await
     }
 
@@ -152,12 +151,13 @@ impl Detour {
         self.node.history.count_overflow(&self.model.name, fate);
     }
 
-    fn find_room(self: &Arc<Self>, bytes: u64) -> Option<(Slot, Reservation)> {
+    /// It keeps no slot, since a request that joins another is never sent.
+    fn find_room(self: &Arc<Self>, bytes: u64) -> Option<Reservation> {
         let reserve = || self.node.transfers.reserve(self.model.id(), bytes).map_err(|_| Fate::Full);
-        Slot::take(self).and_then(|slot| Ok((slot, reserve()?))).inspect_err(|&fate| self.count(fate)).ok()
+        Slot::take(self).and_then(|_| reserve()).inspect_err(|&fate| self.count(fate)).ok()
     }
 
-    fn pack(&self, slot: Slot, cargo: Arc<Cargo>, cargo_bytes: u64) -> Option<Parcel> {
+    fn pack(&self, cargo: Arc<Cargo>, cargo_bytes: u64) -> Option<Parcel> {
         let timeout = self.far_side.timeout;
         let time_left = self.deadline.map_or(timeout, |deadline| timeout.min(deadline - Instant::now()));
         let written = match self.far_side.dialect {
@@ -167,35 +167,38 @@ impl Detour {
         if written.is_none() {
             self.count(Fate::Unsuitable);
         }
-        written.map(|(body, tokens)| Parcel { slot, cargo, cargo_bytes, body, tokens })
+        written.map(|(body, tokens)| Parcel { cargo, cargo_bytes, body, tokens })
     }
 
     /// `None` if the far side gives no outputs, and the refusal stands.
     async fn forward(self: &Arc<Self>, parcel: Parcel, away: Away, run: Arc<Run>) -> Option<Outcome> {
-        let (Parcel { mut slot, cargo, cargo_bytes, body, tokens }, began) = (parcel, Instant::now());
+        let (Parcel { cargo, cargo_bytes, body, tokens }, began) = (parcel, Instant::now());
         let exchange = async {
+            let mut slot = Slot::take(self).inspect_err(|&fate| self.count(fate)).ok()?;
             slot.open();
-            self.exchange(body, cargo.clone(), tokens).await
+            let reply = self.exchange(body, cargo.clone(), tokens).await;
+            slot.close(reply.as_ref().err());
+            reply.ok()
         };
         let reply = tokio::select! {
-            biased;
-            error = until_over(&run) => return Some(Err(error)),
-            reply = exchange => reply,
+        biased;
+        error = until_over(&run) => return Some(Err(error)),
+        _ = self.node.stopped.wait() => return Some(Err(Error::stopping())),
+        reply = exchange => reply,
         };
-        slot.close(reply.as_ref().err());
         match reply {
-            Ok(Reply { outputs, tokens, truncated }) => {
+            Some(Reply { outputs, tokens, truncated }) => {
                 self.tally.set(tokens, truncated);
                 let _ = self.served.set(away);
                 let (queue_time, batch_time) = (Duration::ZERO, began.elapsed());
                 Some(Ok(Served { outputs, processors: Few::new(), queue_time, batch_time }))
             }
             // A submission has joined it, and was promised its turn.
-            Err(_) if run.terms().patient => {
+            None if run.terms().patient => {
                 drop(away);
                 Some(self.run_here(cargo, cargo_bytes, run).await)
             }
-            Err(_) => is_late(&run).then(|| Err(Error::deadline_exceeded())),
+            None => is_late(&run).then(|| Err(Error::deadline_exceeded())),
         }
     }
 

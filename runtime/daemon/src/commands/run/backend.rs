@@ -28,6 +28,8 @@ pub enum Failure {
     Unanswered(anyhow::Error),
     TooLarge(Error),
     Fatal(anyhow::Error),
+    /// The server had been working until then, so the wait for it begins anew.
+    Afresh(Box<Failure>),
 }
 
 impl From<Error> for Failure {
@@ -84,6 +86,10 @@ impl Retries<'_> {
     /// How long to wait before the next try. It is an error if there should be none.
     pub fn pause_after(&mut self, failure: Failure) -> Result<Duration> {
         let (cause, asked_s) = match failure {
+            Failure::Afresh(failure) => {
+                (self.first_failure, self.pause) = (None, FIRST_PAUSE);
+                return self.pause_after(*failure);
+            }
             Failure::Fatal(error) => return Err(error),
             Failure::TooLarge(error) => return Err(error.into()),
             Failure::Unanswered(error) => (error, None),

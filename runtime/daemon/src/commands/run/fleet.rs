@@ -10,7 +10,7 @@ use batchd_core::{Code, Error};
 use parking_lot::Mutex;
 use reqwest::Method;
 use serde::{Deserialize, de::IgnoredAny};
-use serde_json::{json, value::RawValue};
+use serde_json::{Value, json, value::RawValue};
 
 use super::{
     backend::Failure,
@@ -27,6 +27,13 @@ const TIDYING_TIME: Duration = Duration::from_secs(2);
 #[derive(Deserialize)]
 pub struct Overview {
     nodes: Vec<Member>,
+    queues: Vec<Queue>,
+}
+
+#[derive(Deserialize)]
+struct Queue {
+    model: String,
+    nodes: usize,
 }
 
 #[derive(Deserialize)]
@@ -72,16 +79,15 @@ impl Fleet {
         Ok(Self { model: model.name.clone(), group, nodes, counted: Instant::now().into() })
     }
 
-    /// Those that serve the model.
+    /// Those that have a processor for the model.
     pub fn nodes(&self) -> usize {
         self.nodes.load(Relaxed)
     }
 
     fn count_nodes(&self, client: &Client) -> Result<(), Failure> {
         if let Some(mut counted) = self.counted.try_lock().filter(|counted| counted.elapsed() >= LOOK_INTERVAL) {
-            let overview = Status::of(client)?.fleet;
-            let served = overview.iter().flat_map(Overview::models).filter(|model| model.name == self.model);
-            self.nodes.store(served.count(), Relaxed);
+            let queues = Status::of(client)?.fleet.into_iter().flat_map(|overview| overview.queues);
+            self.nodes.store(queues.filter(|queue| queue.model == self.model).map(|queue| queue.nodes).sum(), Relaxed);
             *counted = Instant::now();
         }
         Ok(())
@@ -96,21 +102,32 @@ impl Fleet {
             post("/v1/requests").body(format!(r#"{{"id":"{id}","group":"{group}",{}"#, &body[1..])),
         )?;
         let collect = json!({"ids": [id], "take": true, "wait": humantime::format_duration(LOOK_INTERVAL).to_string()});
+        let mut has_waited = false;
         loop {
-            self.count_nodes(client)?;
-            let Collected { results: [answer] } = send(client, post("/v1/results").json(&collect))?;
-            let Progress { state, error } =
-                serde_json::from_str(answer.get()).map_err(|error| Failure::Fatal(error.into()))?;
-            let unavailable = |message: &str| Err(Error::new(Code::Unavailable, message).into());
-            match error {
-                Some(error) if error.code == Code::UnknownRequest => {
-                    return unavailable("someone else has taken a result");
+            match self.look(client, &collect) {
+                Ok(Some(ending)) => return ending.map_err(Into::into),
+                Ok(None) => has_waited = true,
+                Err(failure @ (Failure::Unanswered(_) | Failure::Retryable(_))) if has_waited => {
+                    return Err(Failure::Afresh(failure.into()));
                 }
-                Some(error) => return Err(error.into()),
-                None if state == "succeeded" => return Ok(answer),
-                None if self.nodes() == 0 => return unavailable("no node of the fleet serves the model"),
-                None => {}
+                Err(failure) => return Err(failure),
             }
+        }
+    }
+
+    /// `None` means that the fleet is working on it.
+    fn look(&self, client: &Client, collect: &Value) -> Result<Option<Result<Box<RawValue>, Error>>, Failure> {
+        self.count_nodes(client)?;
+        let Collected { results: [answer] } = send(client, client.request(Method::POST, "/v1/results").json(collect))?;
+        let Progress { state, error } =
+            serde_json::from_str(answer.get()).map_err(|error| Failure::Fatal(error.into()))?;
+        let unavailable = |message: &str| Err(Error::new(Code::Unavailable, message).into());
+        match error {
+            Some(error) if error.code == Code::UnknownRequest => unavailable("someone else has taken a result"),
+            Some(error) => Ok(Some(Err(error))),
+            None if state == "succeeded" => Ok(Some(Ok(answer))),
+            None if self.nodes() == 0 => unavailable("no node of the fleet can serve the model"),
+            None => Ok(None),
         }
     }
 

@@ -1,13 +1,18 @@
 //! Bytes in the broker: messages of the data stream, and objects for what is too large for those.
+//!
+//! Nothing here is purged. Before NATS 2.9.18, a server of a cluster that restarts replays a purge of some of a stream's
+//! messages as one of all.
 
 use std::time::Duration;
 
 use anyhow::{Result, bail};
+use async_nats::header::NATS_ROLLUP;
 use async_nats::jetstream::{
     ErrorCode,
-    object_store::{GetErrorKind, ObjectMetadata},
+    message::PublishMessage,
+    object_store::{GetErrorKind, ObjectInfo, ObjectMetadata},
     response::Response,
-    stream::RawMessageErrorKind,
+    stream::{RawMessageErrorKind, Stream},
 };
 use axum::body::Bytes;
 use base64::{Engine, engine::general_purpose::URL_SAFE};
@@ -67,8 +72,12 @@ impl Broker {
         if is_object {
             self.delete_object(&id.to_string()).await?;
         }
-        // The library's own call has the server overwrite the bytes first, which rewrites a whole block of its file.
-        let subject = format!("STREAM.MSG.DELETE.{}", self.streams()?.data.cached_info().config.name);
+        self.delete_message(&self.streams()?.data, id).await
+    }
+
+    /// The library's own call has the server overwrite the bytes first, which rewrites a whole block of its file.
+    pub async fn delete_message(&self, stream: &Stream, id: u64) -> Result<()> {
+        let subject = format!("STREAM.MSG.DELETE.{}", stream.cached_info().config.name);
         let is_gone = |code| [ErrorCode::SEQUENCE_NOT_FOUND, ErrorCode::STREAM_MESSAGE_DELETE_FAILED].contains(&code);
         match self.jetstream.request(subject, &json!({"seq": id, "no_erase": true})).await? {
             Response::Err { error } if !is_gone(error.error_code()) => bail!(error),
@@ -76,6 +85,7 @@ impl Broker {
         }
     }
 
+    /// The name must be new, or the library would purge.
     pub async fn put_object(&self, name: String, mut bytes: &[u8]) -> Result<()> {
         let chunk_size = Some(CHUNK_BYTES.min(self.most_message_bytes()));
         self.streams()?.objects.put(ObjectMetadata { name, chunk_size, ..Default::default() }, &mut bytes).await?;
@@ -93,14 +103,26 @@ impl Broker {
         Ok(Some(bytes.into()))
     }
 
-    /// The library's own call leaves a marker for ever.
+    /// The library's own call purges, and leaves a marker for ever.
     pub async fn delete_object(&self, name: &str) -> Result<()> {
         let (streams, bucket) = (self.streams()?, self.bucket());
-        if let Ok(info) = streams.objects.info(name).await {
-            streams.chunks.purge().filter(format!("$O.{bucket}.C.{}", info.nuid)).await?;
-        }
-        streams.chunks.purge().filter(format!("$O.{bucket}.M.{}", URL_SAFE.encode(name))).await?;
-        Ok(())
+        let last = match streams
+            .chunks
+            .get_last_raw_message_by_subject(&format!("$O.{bucket}.M.{}", URL_SAFE.encode(name)))
+            .await
+        {
+            Err(error) if error.kind() == RawMessageErrorKind::NoMessageFound => return Ok(()),
+            last => last?,
+        };
+        self.delete_chunks(&serde_json::from_slice::<ObjectInfo>(&last.payload)?.nuid).await?;
+        self.delete_message(&streams.chunks, last.sequence).await
+    }
+
+    /// An empty message takes the place of them all, and is then deleted.
+    async fn delete_chunks(&self, upload: &str) -> Result<()> {
+        let rollup = PublishMessage::build().header(NATS_ROLLUP, "sub");
+        let stored = self.jetstream.send_publish(format!("$O.{}.C.{upload}", self.bucket()), rollup).await?.await?;
+        self.delete_message(&self.streams()?.chunks, stored.sequence).await
     }
 
     /// The last words of the object store's subjects for names (`M`) or for chunks (`C`).
@@ -126,10 +148,11 @@ impl Broker {
             let upload = streams.objects.info(name).await?.nuid;
             uploads.retain(|other| *other != upload);
         }
-        for subject in uploads.iter().map(|upload| format!("$O.{}.C.{upload}", self.bucket())) {
+        for upload in uploads {
+            let subject = format!("$O.{}.C.{upload}", self.bucket());
             let written = streams.chunks.get_last_raw_message_by_subject(&subject).await?.time.unix_timestamp();
             if Duration::from_secs(written as u64) + ABANDONED_AFTER < now {
-                streams.chunks.purge().filter(subject).await?;
+                self.delete_chunks(&upload).await?;
             }
         }
         Ok(())

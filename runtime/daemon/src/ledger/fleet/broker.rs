@@ -134,9 +134,7 @@ impl Broker {
                 stream::Config { name: name.clone(), max_bytes: bytes as i64, num_replicas, ..Default::default() };
             match self.jetstream.create_stream(config).await {
                 Ok(_) => return Ok(self.jetstream.delete_stream(&name).await.map(|_| bytes)?),
-                Err(error) if matches!(error.kind(), CreateStreamErrorKind::JetStream(_)) && bytes > 1 << 20 => {
-                    bytes -= bytes / 4
-                }
+                Err(error) if is_for_room(&error.kind()) && bytes > 1 << 20 => bytes -= bytes / 4,
                 Err(error) => return Err(error.into()),
             }
         }
@@ -235,6 +233,11 @@ impl Broker {
         let chunks = self.jetstream.get_stream(format!("OBJ_{}", self.name)).await?;
         Ok(self.streams.write().insert(Arc::new(Streams { log, data, work, objects, chunks })).clone())
     }
+}
+
+fn is_for_room(refusal: &CreateStreamErrorKind) -> bool {
+    let codes = [ErrorCode::INSUFFICIENT_RESOURCES, ErrorCode::STORAGE_RESOURCES_EXCEEDED, ErrorCode::CLUSTER_NO_PEERS];
+    matches!(refusal, CreateStreamErrorKind::JetStream(cause) if codes.contains(&cause.error_code()))
 }
 
 fn is_one_server(refusal: &CreateStreamErrorKind) -> bool {

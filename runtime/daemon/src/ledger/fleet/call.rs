@@ -12,6 +12,7 @@ use super::{
     roster::BEAT,
     scribe::Order,
     submit::{shortened, time_left},
+    vital,
     work::Running,
 };
 use crate::{
@@ -150,7 +151,7 @@ impl Interest {
             }
             Source::OwnRun => {
                 let (reply, ran) = oneshot::channel();
-                tokio::spawn(self.fleet.clone().run_for(admitted, self.request.clone(), self.caller, reply));
+                tokio::spawn(vital(self.fleet.clone().run_for(admitted, self.request.clone(), self.caller, reply)));
                 self.has_a_run = true;
                 match ran.await.map_err(|_| Error::stopping())? {
                     Ran::Overtaken(entry) => entry,

@@ -8,15 +8,15 @@ use std::{
 
 use anyhow::Result;
 use batchd_core::scheduler::size_class;
-use futures_util::{StreamExt, TryStreamExt, stream};
+use futures_util::{StreamExt, TryFutureExt, TryStreamExt, stream};
 use tokio::time::{sleep, timeout};
 
 use super::{
     Fleet,
     blobs::AT_ONCE,
     broker::Broker,
-    follow::{snapshot_name, snapshot_sequence},
-    format::{BlobId, Command, Holds, Lane, Millis, Outcome, encode},
+    follow::{new_snapshot_name, snapshot_sequence},
+    format::{Command, Holds, Lane, Millis, Outcome, encode},
     roster::{BEAT, Offer},
 };
 use crate::pool::by_size;
@@ -25,7 +25,8 @@ use crate::pool::by_size;
 const EXPIRY_GRAIN: Duration = Duration::from_millis(10);
 /// A caller who has just looked a result up can still read it.
 const GARBAGE_KEPT: Millis = 2000;
-const MOST_SWEPT: usize = 16_384;
+/// From one stream in one round, so that the other chores get their turn.
+const MOST_DELETED: usize = 16_384;
 /// The log is cut once it is larger than this and than a snapshot would be, so that cutting takes linear time in all.
 const LEAST_LOG_BYTES: u64 = 4 << 20;
 const LOG_BYTES_A_REQUEST: u64 = 256;
@@ -110,7 +111,12 @@ impl Fleet {
     async fn measure_room(&self) -> Result<()> {
         let (known, wanted) = (self.index.lock().facts.room, self.limits.max_bytes);
         if known.is_none_or(|known| known < wanted) {
-            let bytes = self.broker.capacity(wanted.saturating_mul(2)).await? / 2;
+            let capacity = async || Ok::<_, anyhow::Error>(self.broker.capacity(wanted.saturating_mul(2)).await? / 2);
+            let mut bytes = capacity().await?;
+            // A cluster that lacks a server refuses any size, and that may have passed in the middle of the first look.
+            if known.is_none() && bytes < wanted {
+                bytes = bytes.max(capacity().await?);
+            }
             if known < Some(bytes) {
                 self.ask(Command::Room(bytes)).await?;
                 if bytes < wanted {
@@ -153,21 +159,15 @@ impl Fleet {
         }
     }
 
-    /// Those of models and versions that no node serves. Should one be needed again, its lost tickets are made anew.
+    /// Those of models and versions that no node serves. A ticket that is lost by this is made anew.
     async fn delete_unused_queues(&self) -> Result<()> {
-        let (work, prefix) = (&self.broker.streams()?.work, self.broker.subject("work."));
-        // A server of NATS 2.9 that was away keeps the tickets that were acknowledged meanwhile.
+        let work = &self.broker.streams()?.work;
+        // Cancelled work leaves tickets, and so does a server that was away when they were acknowledged.
         let last_ticket = work.get_info().await?.state.last_sequence;
         if self.ask(Command::Nothing).await.is_ok() && self.index.lock().lanes.is_empty() {
             work.purge().sequence(last_ticket + 1).await?;
         }
-        let subjects = work
-            .info_with_subjects(format!("{prefix}*"))
-            .await?
-            .map_ok(|(subject, _)| subject[prefix.len()..].to_owned());
-        let mut queues: BTreeSet<String> = subjects.try_collect().await?;
-        queues.extend(work.consumer_names().try_collect::<Vec<_>>().await?);
-
+        let mut queues: BTreeSet<String> = work.consumer_names().try_collect().await?;
         let mut used = Vec::from_iter(self.index.lock().lanes.keys().cloned());
         for (model, offer) in self.roster.lock().all_offers() {
             let classes = (0..=size_class(u64::MAX)).map(|size_class| Holds::Requests { size_class });
@@ -176,56 +176,47 @@ impl Fleet {
         }
         used.iter().for_each(|lane| _ = queues.remove(&Broker::queue_of(lane)));
         for queue in queues {
-            work.purge().filter(format!("{prefix}{queue}")).await?;
-            // It has none if no node ever pulled from it.
-            let _ = work.delete_consumer(&queue).await;
+            work.delete_consumer(&queue).await?;
         }
         Ok(())
     }
 
-    async fn sweep(self: &Arc<Self>) -> Result<()> {
-        let (now, data) = (self.now(), &self.broker.streams()?.data);
-        let (garbage, first_wanted): (Vec<_>, _) = {
-            let facts = &self.index.lock().facts;
-            let old = facts.garbage.iter().filter(|(_, since)| *since + GARBAGE_KEPT <= now).map(|(&id, _)| id);
-            let garbage = Vec::from_iter(old.take(MOST_SWEPT).map(|id| (id, facts.objects.contains(&id))));
-            let others = facts
-                .garbage
-                .keys()
-                .enumerate()
-                .find(|&(place, id)| garbage.get(place).is_none_or(|swept| swept.0 != *id));
-            let firsts = [facts.blobs.keys().next(), facts.unnamed.keys().next(), others.map(|(_, id)| id)];
-            (garbage, firsts.into_iter().flatten().copied().fold(facts.last_blob + 1, u64::min))
+    async fn sweep(&self) -> Result<()> {
+        let garbage = {
+            let (now, facts) = (self.now(), &self.index.lock().facts);
+            let old = facts.garbage.iter().filter(|(_, since)| *since + GARBAGE_KEPT <= now);
+            Vec::from_iter(old.take(MOST_DELETED).map(|(&id, _)| (id, facts.objects.contains(&id))))
         };
-        // Results are mostly taken in order, and then one call deletes them all.
-        if garbage.first().is_some_and(|&(first, _)| first < first_wanted) {
-            data.purge().sequence(first_wanted).await?;
-        }
-        let delete = |(id, is_object): (BlobId, bool)| async move {
-            (id < first_wanted && !is_object || self.broker.delete_blob(id, is_object).await.is_ok()).then_some(id)
-        };
-        let swept: Vec<_> =
-            stream::iter(garbage).map(delete).buffered(AT_ONCE).filter_map(std::future::ready).collect().await;
+        let (mut swept, delete) =
+            (Vec::new(), |(id, is_object)| self.broker.delete_blob(id, is_object).map_ok(move |()| id));
+        let note = |id| std::future::ready(Ok(swept.push(id)));
+        let outcome = stream::iter(garbage).map(delete).buffered(AT_ONCE).try_for_each(note).await;
         if !swept.is_empty() {
-            self.commit(Command::Swept(swept)).await;
+            self.ask(Command::Swept(swept)).await?;
         }
-        Ok(())
+        outcome
     }
 
     async fn cut_log(&self) -> Result<()> {
         let log = &self.broker.streams()?.log;
-        let state = log.get_info().await?.state;
+        let (state, snapshotted) = (log.get_info().await?.state, self.index.lock().facts.snapshotted);
+        // A snapshot's last message stays, so that a node can tell that it belongs to this log.
+        if state.first_sequence < snapshotted {
+            let unneeded = stream::iter(state.first_sequence..snapshotted).take(MOST_DELETED);
+            return unneeded
+                .map(|sequence| self.broker.delete_message(log, sequence))
+                .buffered(AT_ONCE)
+                .try_collect()
+                .await;
+        }
         let snapshot = {
             let index = self.index.lock();
-            let is_due = state.bytes > LEAST_LOG_BYTES.max(LOG_BYTES_A_REQUEST * index.requests() as u64);
-            let is_of_this_log = (state.first_sequence + 1..).contains(&index.facts.position.sequence);
-            (is_due && is_of_this_log).then(|| index.snapshot())
+            (state.bytes > LEAST_LOG_BYTES.max(LOG_BYTES_A_REQUEST * index.requests() as u64)).then(|| index.snapshot())
         };
         let Some(snapshot) = snapshot else { return Ok(()) };
         let (sequence, size) = (snapshot.0.position.sequence, snapshot.1.len() * LOG_BYTES_A_REQUEST as usize);
-        self.broker.put_object(snapshot_name(sequence), &by_size(size, move || encode(&snapshot)).await).await?;
-        // Its last message stays, so that a node can tell that the snapshot belongs to this log.
-        log.purge().sequence(sequence).await?;
+        self.broker.put_object(new_snapshot_name(sequence), &by_size(size, move || encode(&snapshot)).await).await?;
+        self.ask(Command::Snapshotted(sequence)).await?;
         for name in self.broker.object_names().await? {
             if snapshot_sequence(&name).is_some_and(|older| older < sequence) {
                 self.broker.delete_object(&name).await?;

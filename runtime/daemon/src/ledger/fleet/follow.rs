@@ -17,7 +17,7 @@ use super::{
     index::Index,
     link::RETRY_PAUSE,
 };
-use crate::{history::Subject, ledger::Ledger, pool::by_size};
+use crate::{history::Subject, ledger::Ledger, pool::by_size, prepare::new_id};
 
 const HEARTBEAT: Duration = Duration::from_secs(1);
 const SNAPSHOT_PREFIX: &str = "snapshot-";
@@ -25,19 +25,19 @@ const SNAPSHOT_PREFIX: &str = "snapshot-";
 /// It is set when its request ends. With `None`, anything may have happened.
 pub type Watch = Arc<SetOnce<Option<Arc<Entry>>>>;
 
-pub fn snapshot_name(sequence: u64) -> String {
-    format!("{SNAPSHOT_PREFIX}{sequence}")
+pub fn new_snapshot_name(sequence: u64) -> String {
+    format!("{SNAPSHOT_PREFIX}{sequence}-{}", new_id())
 }
 
 pub fn snapshot_sequence(name: &str) -> Option<u64> {
-    name.strip_prefix(SNAPSHOT_PREFIX)?.parse().ok()
+    name.strip_prefix(SNAPSHOT_PREFIX)?.split_once('-')?.0.parse().ok()
 }
 
 impl Fleet {
     pub(super) async fn follow(self: Arc<Self>) {
-        let mut is_another_log = true;
+        let mut must_rebuild = true;
         loop {
-            let followed = self.follow_until_interrupted(&mut is_another_log).await;
+            let followed = self.follow_until_interrupted(&mut must_rebuild).await;
             self.is_rebuilding.store(false, Relaxed);
             if let Err(cause) = followed {
                 self.note_trouble(&cause);
@@ -46,21 +46,21 @@ impl Fleet {
         }
     }
 
-    async fn follow_until_interrupted(&self, is_another_log: &mut bool) -> Result<()> {
+    async fn follow_until_interrupted(&self, must_rebuild: &mut bool) -> Result<()> {
         let streams = self.broker.open_streams().await?;
         let (log, mut position) = (&streams.log.cached_info().state, self.index.lock().facts.position);
         // Callers go on seeing the old index until the new one has caught up.
         let mut rebuilt = None;
-        if *is_another_log || !(log.first_sequence..=log.last_sequence).contains(&position.sequence) {
+        if *must_rebuild || !(log.first_sequence..=log.last_sequence).contains(&position.sequence) {
             self.is_rebuilding.store(true, Relaxed);
-            let start = if log.first_sequence > 1 { self.latest_snapshot().await? } else { Index::default() };
-            position = rebuilt.insert(start).facts.position;
+            position = rebuilt.insert(self.latest_snapshot().await?).facts.position;
         }
         let mut messages = self.subscribe(&streams, position.sequence.max(1)).await?;
+        let start = position.sequence;
         let mut interrupted = std::pin::pin!(self.broker.interrupted.notified());
         loop {
             if let Some(index) = rebuilt.take_if(|_| position.sequence >= log.last_sequence) {
-                *is_another_log = false;
+                *must_rebuild = false;
                 self.is_rebuilding.store(false, Relaxed);
                 self.replace_index(index);
             }
@@ -73,11 +73,13 @@ impl Fleet {
             let next =
                 Position { sequence: info.stream_sequence, stamp_ns: info.published.unix_timestamp_nanos() as u64 };
             if next.sequence == position.sequence {
-                *is_another_log |= next != position;
+                *must_rebuild |= next != position;
                 ensure!(next == position, "the log is not the one that this node has read");
                 continue;
             }
             if next.sequence != position.sequence + 1 {
+                // Later on, messages may have been lost on the way. Here, they have been deleted.
+                *must_rebuild |= position.sequence == start;
                 bail!("the log goes from message {} to {}", position.sequence, next.sequence);
             }
             position = next;
@@ -106,9 +108,11 @@ impl Fleet {
         Ok(streams.log.create_consumer(config).await?.messages().await?)
     }
 
+    /// With none, the index is empty.
     async fn latest_snapshot(&self) -> Result<Index> {
-        let latest = self.broker.object_names().await?.iter().filter_map(|name| snapshot_sequence(name)).max();
-        let name = snapshot_name(latest.context("the log's start is gone, and there is no snapshot")?);
+        let names =
+            self.broker.object_names().await?.into_iter().filter_map(|name| Some((snapshot_sequence(&name)?, name)));
+        let Some((_, name)) = names.max() else { return Ok(Index::default()) };
         let bytes = self.broker.get_object(&name).await?.with_context(|| format!("{name} is gone"))?;
         Ok(by_size(bytes.len(), move || postcard::from_bytes(&bytes).map(Index::restore)).await?)
     }

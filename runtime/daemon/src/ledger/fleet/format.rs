@@ -234,6 +234,8 @@ pub enum Command {
     /// A node is gone, and its callers with it.
     Forget(NodeId),
     Swept(Vec<BlobId>),
+    /// A snapshot up to this message has been stored.
+    Snapshotted(u64),
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -325,6 +327,8 @@ pub struct Facts {
     pub now: Millis,
     pub last_place: u64,
     pub room: Option<u64>,
+    /// The log is not needed before this message.
+    pub snapshotted: u64,
     pub writers: BTreeMap<NodeId, Writer>,
     /// With the time of the last offer.
     pub cards: BTreeMap<Arc<str>, (Card, Millis)>,

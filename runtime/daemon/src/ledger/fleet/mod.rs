@@ -25,6 +25,7 @@ mod work;
 
 use std::{
     collections::{BTreeMap, HashMap, HashSet},
+    panic::AssertUnwindSafe,
     sync::{
         Arc, Weak,
         atomic::{AtomicBool, AtomicU64},
@@ -34,7 +35,7 @@ use std::{
 
 use async_trait::async_trait;
 use batchd_core::{Error, Run, State};
-use futures_util::future::BoxFuture;
+use futures_util::{FutureExt, future::BoxFuture};
 use parking_lot::{Mutex, RwLock};
 use tokio::{
     sync::{Notify, SetOnce, mpsc, watch},
@@ -146,15 +147,18 @@ impl Fleet {
         fleet
     }
 
-    /// Without any of these tasks, the daemon would look healthy and hold up its callers for ever.
-    fn spawn<T>(&self, task: impl Future<Output = T> + Send + 'static) {
-        let task = futures_util::FutureExt::catch_unwind(std::panic::AssertUnwindSafe(task));
-        self.tasks.lock().spawn(async move { task.await.map_or_else(|_| std::process::abort(), drop) });
+    fn spawn<T: 'static>(&self, task: impl Future<Output = T> + Send + 'static) {
+        self.tasks.lock().spawn(vital(task));
     }
 
     fn shared(&self) -> Arc<Self> {
         self.own.upgrade().expect("its caller holds it")
     }
+}
+
+/// Without such a task, the node would look healthy to the fleet and hold up its work for ever.
+async fn vital<T>(task: impl Future<Output = T>) {
+    AssertUnwindSafe(task).catch_unwind().await.map_or_else(|_| std::process::abort(), drop);
 }
 
 #[async_trait]

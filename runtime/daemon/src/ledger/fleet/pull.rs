@@ -23,6 +23,7 @@ use super::{
     format::{BlobId, Command, Holds, Lane, Millis, NodeId, Outcome},
     link::RETRY_PAUSE,
     roster::{BEAT, condition},
+    vital,
     work::Shift,
 };
 use crate::{catalog::NamedModel, ledger::Ledger, ledger::rules, node::Node, store::Load};
@@ -253,7 +254,7 @@ impl Puller {
         fleet.held_bytes.fetch_add(parcel.load.bytes, Relaxed);
         fleet.shifts.lock().insert(id);
         let debt = Debt { fleet: fleet.clone(), tab: self.tab.clone(), load: parcel.load };
-        tokio::spawn(Shift::new(fleet, node, self.lane.clone(), blob).work(ticket, parcel.holder, debt));
+        tokio::spawn(vital(Shift::new(fleet, node, self.lane.clone(), blob).work(ticket, parcel.holder, debt)));
     }
 
     /// A ticket is missing if its issuer died just after the 202, or if the broker has dropped it.

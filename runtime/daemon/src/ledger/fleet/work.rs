@@ -134,7 +134,9 @@ impl Shift {
             let named = served_model(&self.node, &self.lane);
             let is_unfit = named.is_none_or(|named| self.fleet.is_unfit(&self.node, named, &self.lane));
             unfit_beats = if is_unfit { unfit_beats + 1 } else { 0 };
-            if unfit_beats >= UNFIT_BEATS {
+            let is_repinned =
+                self.fleet.index.lock().parcel(self.blob.id).is_some_and(|parcel| parcel.lane != self.lane);
+            if unfit_beats >= UNFIT_BEATS || is_repinned {
                 self.is_given_up.send_replace(true);
             }
         }

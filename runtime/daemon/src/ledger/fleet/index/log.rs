@@ -85,6 +85,10 @@ impl Index {
             Command::CancelGroup(group) => Some(self.cancel_group(&group)),
             Command::Take { places, not_after } => (self.facts.now <= not_after).then(|| self.take(places)),
             Command::Forget(node) => Some(self.forget(node)),
+            Command::Snapshotted(sequence) => {
+                self.facts.snapshotted = self.facts.snapshotted.max(sequence);
+                Some(Outcome::Done)
+            }
             Command::Swept(blobs) => Some(self.note_swept(&blobs)),
         };
         outcome.unwrap_or(Outcome::Missed)

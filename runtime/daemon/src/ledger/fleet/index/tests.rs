@@ -98,6 +98,7 @@ impl Author {
             45 if self.rng.u8(..4) == 0 => Command::CancelGroup("g".into()),
             46 if self.rng.u8(..4) == 0 => Command::Damaged(parcel),
             46 if self.rng.bool() => Command::Room(self.rng.u64(20_000..50_000)),
+            45 => Command::Snapshotted(self.rng.u64(..=index.facts.position.sequence)),
             47 => {
                 let (fingerprint, rate) = ("a".into(), Some(1.5));
                 let card = Card {
