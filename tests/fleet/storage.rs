@@ -112,6 +112,33 @@ fn the_queue_of_a_model_that_is_gone_is_deleted() {
 }
 
 #[test]
+fn a_fleet_of_format_1_opens_whole() {
+    let (mut nats, script) = (Nats::one(), Scripted::new());
+    nats.kill(0);
+    stdout(
+        std::process::Command::new("tar")
+            .arg("-xzf")
+            .arg(fixture_path("fleet-format-1.tar.gz"))
+            .arg("-C")
+            .arg(nats.store(0)),
+    );
+    nats.restart(0);
+    let node = nats.function(&script, "");
+    let requests = json!([
+        {"id": "pieces", "input": Vec::from_iter(0..20)},
+        {"id": "succeeded", "group": "g", "input": [{"a": "é", "b": [1, 2]}]},
+        {"id": "object", "input": ["x".repeat(9000)]},
+        {"id": "waiting", "group": "g", "input": [3, 4]},
+    ]);
+    for request in requests.as_array().unwrap() {
+        assert_eq!(node.result(request["id"].as_str().unwrap())["output"], request["input"]);
+        assert_eq!(node.submit(request.clone())["state"], "succeeded");
+    }
+    node.post("/v1/infer", json!({"id": "failed", "input": {"refuse": "no"}})).expect_error(422, "invalid_input", "no");
+    assert_eq!(script.calls().concat().len(), 2, "only what waited has run");
+}
+
+#[test]
 fn a_stream_of_another_format_is_left_alone() {
     let nats = Nats::one();
     let config = json!({"name": "batchd-log", "subjects": ["batchd.log"], "description": "batchd fleet, format 2"});

@@ -5,24 +5,23 @@
 
 use std::time::Duration;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use async_nats::header::NATS_ROLLUP;
 use async_nats::jetstream::{
     ErrorCode,
-    message::PublishMessage,
-    object_store::{GetErrorKind, ObjectInfo, ObjectMetadata},
+    message::{PublishMessage, StreamMessage},
+    object_store::{ObjectInfo, ObjectMetadata},
     response::Response,
-    stream::{RawMessageErrorKind, Stream},
+    stream::{RawMessageError, RawMessageErrorKind, Stream},
 };
 use axum::body::Bytes;
 use base64::{Engine, engine::general_purpose::URL_SAFE};
 use futures_util::TryStreamExt;
 use serde::de::IgnoredAny;
 use serde_json::json;
-use tokio::{io::AsyncReadExt, time::timeout};
 
 use super::{
-    broker::{ANSWER_TIME, Broker},
+    broker::Broker,
     format::{Blob, BlobId},
 };
 
@@ -34,6 +33,13 @@ const LOOK_INTERVAL: Duration = Duration::from_millis(500);
 const CHUNK_BYTES: usize = 512 << 10;
 /// An object whose upload has stood still for this long has lost its writer.
 const ABANDONED_AFTER: Duration = Duration::from_hours(1);
+
+fn if_found(message: Result<StreamMessage, RawMessageError>) -> Result<Option<StreamMessage>> {
+    match message {
+        Err(error) if error.kind() == RawMessageErrorKind::NoMessageFound => Ok(None),
+        message => Ok(Some(message?)),
+    }
+}
 
 impl Broker {
     pub async fn put_blob(&self, bytes: Bytes) -> Result<Blob> {
@@ -55,14 +61,12 @@ impl Broker {
                 // Any replica answers that, and only the leader the next.
                 return Ok(Some(message.payload));
             } else {
-                match data.get_raw_message(id).await {
-                    Err(error) if error.kind() == RawMessageErrorKind::NoMessageFound => None,
-                    message => Some(message?.payload),
-                }
+                if_found(data.get_raw_message(id).await)?.map(|message| message.payload)
             };
-            if let Some(bytes) = bytes.filter(is_whole) {
-                return Ok(Some(bytes));
+            if bytes.as_ref().is_some_and(is_whole) {
+                return Ok(bytes);
             }
+            ensure!(data.get_info().await?.state.last_sequence >= id, "the data stream's leader is behind");
             tokio::time::sleep(LOOK_INTERVAL).await;
         }
         Ok(None)
@@ -92,30 +96,34 @@ impl Broker {
         Ok(())
     }
 
+    /// With the number of the message that holds it.
+    async fn object_info(&self, name: &str) -> Result<Option<(ObjectInfo, u64)>> {
+        let subject = format!("$O.{}.M.{}", self.bucket(), URL_SAFE.encode(name));
+        let message = if_found(self.streams()?.chunks.get_last_raw_message_by_subject(&subject).await)?;
+        message.map(|message| Ok((serde_json::from_slice(&message.payload)?, message.sequence))).transpose()
+    }
+
+    /// It asks the leader. The library's own call may ask a replica that is behind, and makes a consumer for each object.
     pub async fn get_object(&self, name: &str) -> Result<Option<Bytes>> {
-        let mut object = match self.streams()?.objects.get(name).await {
-            Err(error) if error.kind() == GetErrorKind::NotFound => return Ok(None),
-            object => object?,
-        };
-        let mut bytes = Vec::with_capacity(object.info().size + 1);
-        // The library would wait for ever for chunks that have been deleted.
-        while timeout(2 * ANSWER_TIME, object.read_buf(&mut bytes)).await?? > 0 {}
+        let Some((info, _)) = self.object_info(name).await? else { return Ok(None) };
+        let (streams, subject) = (self.streams()?, format!("$O.{}.C.{}", self.bucket(), info.nuid));
+        let (mut bytes, mut next) = (Vec::with_capacity(info.size), 1);
+        for _ in 0..info.chunks {
+            let chunk = streams.chunks.raw_message_builder().sequence(next).next_by_subject(&subject).send();
+            let Some(chunk) = if_found(chunk.await)? else {
+                return Ok(None);
+            };
+            bytes.extend_from_slice(&chunk.payload);
+            next = chunk.sequence + 1;
+        }
         Ok(Some(bytes.into()))
     }
 
     /// The library's own call purges, and leaves a marker for ever.
     pub async fn delete_object(&self, name: &str) -> Result<()> {
-        let (streams, bucket) = (self.streams()?, self.bucket());
-        let last = match streams
-            .chunks
-            .get_last_raw_message_by_subject(&format!("$O.{bucket}.M.{}", URL_SAFE.encode(name)))
-            .await
-        {
-            Err(error) if error.kind() == RawMessageErrorKind::NoMessageFound => return Ok(()),
-            last => last?,
-        };
-        self.delete_chunks(&serde_json::from_slice::<ObjectInfo>(&last.payload)?.nuid).await?;
-        self.delete_message(&streams.chunks, last.sequence).await
+        let Some((info, sequence)) = self.object_info(name).await? else { return Ok(()) };
+        self.delete_chunks(&info.nuid).await?;
+        self.delete_message(&self.streams()?.chunks, sequence).await
     }
 
     /// An empty message takes the place of them all, and is then deleted.
@@ -145,8 +153,8 @@ impl Broker {
             return Ok(());
         }
         for name in names {
-            let upload = streams.objects.info(name).await?.nuid;
-            uploads.retain(|other| *other != upload);
+            let upload = self.object_info(&name).await?.map(|(info, _)| info.nuid);
+            uploads.retain(|other| Some(other) != upload.as_ref());
         }
         for upload in uploads {
             let subject = format!("$O.{}.C.{upload}", self.bucket());

@@ -217,7 +217,6 @@ fn a_log_of_format_1_means_what_it_did() {
         entries.sort_by(|a, b| a.request.id.cmp(&b.request.id));
         crc32fast::hash(&encode(&(facts, entries)))
     };
-    //WRITE
     let fixture = std::fs::read(path).unwrap();
     let (log, snapshot): (Vec<(Position, Vec<u8>, u32)>, Snapshot) = postcard::from_bytes(&fixture).unwrap();
     let mut index = Index::default();
