@@ -63,6 +63,8 @@ fn tls_is_checked_both_ways_and_never_dropped() {
     for name in ["server", "client", "other"] {
         let made = rcgen::generate_simple_self_signed(["127.0.0.1".into()]).unwrap();
         script.write(&format!("{name}.pem"), &made.cert.pem());
+        script
+            .write(&format!("{name}-from-notepad.pem"), &format!("\u{feff}{}", made.cert.pem().replace('\n', "\r\n")));
         script.write(&format!("{name}.key"), &made.signing_key.serialize_pem());
     }
     let [cert, key, ca] = ["server.pem", "server.key", "client.pem"].map(|name| script.file(name));
@@ -71,7 +73,7 @@ fn tls_is_checked_both_ways_and_never_dropped() {
     let fleet = |address: &str, ca: &str| {
         format!("nats = '{address}'\nca_cert = '{ca}.pem'\nclient_cert = 'client.pem'\nclient_key = 'client.key'")
     };
-    assert_joins(&script, &fleet(&nats.address(0), "server"));
+    assert_joins(&script, &fleet(&nats.address(0), "server-from-notepad"));
     assert_refused(&mut command(&script, &fleet(&nats.address(0), "other")), &["cannot join", "certificate"]);
     assert_refused(&mut command(&script, &fleet(&nats.address(0), "missing")), &["missing.pem"]);
     let plain = Nats::one();

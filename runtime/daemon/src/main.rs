@@ -21,6 +21,7 @@ mod metrics;
 mod node;
 mod output;
 mod overflow;
+mod pem;
 mod pipeline;
 mod pool;
 mod prepare;

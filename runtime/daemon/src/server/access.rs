@@ -11,17 +11,10 @@ use axum::http::{HeaderMap, header, uri::Authority};
 use batchd_core::{Code, Error};
 use tokio_rustls::{
     TlsAcceptor,
-    rustls::{
-        ServerConfig,
-        crypto::aws_lc_rs,
-        pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
-    },
+    rustls::{ServerConfig, crypto::aws_lc_rs},
 };
 
-use crate::{
-    config::{Config, read_text},
-    routes::ADMIN_PREFIX,
-};
+use crate::{config::Config, pem, routes::ADMIN_PREFIX};
 
 pub struct Access {
     key: Option<blake3::Hash>,
@@ -115,19 +108,7 @@ fn is_loopback(address: SocketAddr) -> bool {
 }
 
 fn tls_acceptor(chain_file: &Path, key_file: &Path) -> Result<TlsAcceptor> {
-    let read_chain = || {
-        let chain = CertificateDer::pem_slice_iter(read_text(chain_file)?.as_bytes()).collect::<Result<Vec<_>, _>>()?;
-        ensure!(!chain.is_empty(), "it holds no certificate in PEM");
-        Ok(chain)
-    };
-    // The parser's own message could quote the key.
-    let read_key = || {
-        PrivateKeyDer::from_pem_slice(read_text(key_file)?.as_bytes())
-            .ok()
-            .context("it holds no unencrypted private key in PEM")
-    };
-    let chain = read_chain().with_context(|| format!("`tls_cert` {}", chain_file.display()))?;
-    let key = read_key().with_context(|| format!("`tls_key` {}", key_file.display()))?;
+    let (chain, key) = (pem::certificates("tls_cert", chain_file)?, pem::key("tls_key", key_file)?);
     let builder = ServerConfig::builder_with_provider(aws_lc_rs::default_provider().into())
         .with_safe_default_protocol_versions()?;
     let config =

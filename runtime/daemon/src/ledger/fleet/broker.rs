@@ -1,10 +1,10 @@
 //! The connection to NATS, and the streams and subjects that a fleet has there.
 
-use std::{path::PathBuf, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, bail, ensure};
 use async_nats::{
-    Client, ConnectErrorKind, ConnectOptions, Event, ServerAddr,
+    Client, ConnectErrorKind, Event,
     jetstream::{
         self, ErrorCode,
         context::{ContextBuilder, CreateStreamErrorKind},
@@ -13,11 +13,14 @@ use async_nats::{
     },
 };
 use parking_lot::RwLock;
-use percent_encoding::percent_decode_str;
+
 use tokio::sync::Notify;
 
-use super::format::{FORMAT, Holds, Lane};
-use crate::config::{FleetConfig, read_text};
+use super::{
+    credentials,
+    format::{FORMAT, Holds, Lane},
+};
+use crate::config::FleetConfig;
 
 pub const ANSWER_TIME: Duration = Duration::from_secs(3);
 /// A server that leaves two of these unanswered is given up for another.
@@ -51,47 +54,12 @@ pub struct Streams {
     pub chunks: Stream,
 }
 
-async fn options(config: &FleetConfig, addresses: &[ServerAddr]) -> Result<ConnectOptions> {
-    let secret =
-        |file: &PathBuf| read_text(file).map(|text| text.trim().to_owned()).with_context(|| file.display().to_string());
-    let mut options = ConnectOptions::new().name("batchd").ping_interval(PING_INTERVAL).connection_timeout(ANSWER_TIME);
-    let decoded = |text| percent_decode_str(text).decode_utf8_lossy().into_owned();
-    match addresses.iter().find_map(|address| Some((address.username()?, address.password()))) {
-        Some((user, Some(password))) => options = options.user_and_password(decoded(user), decoded(password)),
-        Some((token, None)) => options = options.token(decoded(token)),
-        None => {}
-    }
-    if let Some((user, file)) = config.user.clone().zip(config.password_file.as_ref()) {
-        options = options.user_and_password(user, secret(file)?);
-    }
-    if let Some(file) = &config.token_file {
-        options = options.token(secret(file)?);
-    }
-    if let Some(file) = &config.credentials_file {
-        options = match secret(file)? {
-            seed if seed.starts_with("SU") => options.nkey(seed),
-            text => options.credentials(&(text + "\n")).with_context(|| file.display().to_string())?,
-        };
-    }
-    for file in [&config.ca_cert, &config.client_cert, &config.client_key].into_iter().flatten() {
-        secret(file)?;
-        options = options.require_tls(true);
-    }
-    if let Some(file) = config.ca_cert.clone() {
-        options = options.add_root_certificates(file);
-    }
-    if let Some((cert, key)) = config.client_cert.clone().zip(config.client_key.clone()) {
-        options = options.add_client_certificate(cert, key);
-    }
-    Ok(options)
-}
-
 impl Broker {
     /// A server that refuses this node is an error. One that cannot be reached is tried for ever.
     pub async fn connect(config: &FleetConfig) -> Result<Self> {
         let servers = config.nats.as_ref().context("no NATS server is named")?;
         let (addresses, interrupted) = (servers.addresses()?, Arc::new(Notify::new()));
-        let options = async || {
+        let options = || {
             let interrupted = interrupted.clone();
             let on_event = move |event| {
                 if matches!(event, Event::Connected | Event::SlowConsumer(_)) {
@@ -102,12 +70,13 @@ impl Broker {
             let pause = |tries: usize| {
                 LONGEST_RECONNECT_PAUSE.min(Duration::from_millis(50) * (tries.min(100) as u32).saturating_sub(1))
             };
-            anyhow::Ok(options(config, &addresses).await?.event_callback(on_event).reconnect_delay_callback(pause))
+            let options = credentials::options(config, &addresses)?.name("batchd").ping_interval(PING_INTERVAL);
+            anyhow::Ok(options.connection_timeout(ANSWER_TIME).event_callback(on_event).reconnect_delay_callback(pause))
         };
-        let client = match options().await?.connect(&addresses).await {
+        let client = match options()?.connect(&addresses).await {
             Err(error) if is_passing(&error) => {
                 tracing::warn!(?servers, "cannot reach NATS, and will keep trying: {error}");
-                options().await?.retry_on_initial_connect().connect(&addresses).await
+                options()?.retry_on_initial_connect().connect(&addresses).await
             }
             connected => connected,
         };

@@ -8,6 +8,7 @@ mod blobs;
 mod broker;
 mod call;
 mod chores;
+mod credentials;
 mod fetch;
 mod follow;
 mod format;
@@ -20,6 +21,7 @@ mod pull;
 mod roster;
 mod scribe;
 mod submit;
+mod tidy;
 mod vet;
 mod work;
 
@@ -138,6 +140,7 @@ impl Fleet {
         fleet.spawn(fleet.clone().report_beginnings());
         fleet.spawn(fleet.clone().keep_time());
         fleet.spawn(fleet.clone().keep_house());
+        fleet.spawn(fleet.clone().keep_tidy());
 
         let patience = if fleet.broker.is_connected() { JOINING_TIME } else { Duration::ZERO };
         let _ = tokio::time::timeout(patience, fleet.commit(Command::Nothing)).await;
