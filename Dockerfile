@@ -3,7 +3,7 @@
 ARG FLAVOR=cpu
 ARG CUDA_VERSION=13.0.1
 
-FROM rust:1.95-bookworm AS daemon
+FROM rust:1.100-bookworm AS daemon
 WORKDIR /source
 COPY . .
 RUN cargo install --locked --path runtime/daemon --root /installed

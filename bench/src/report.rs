@@ -44,7 +44,7 @@ impl Table {
 
     fn text(&self) -> String {
         let mut table = comfy_table::Table::new();
-        table.load_preset(presets::NOTHING).set_header(&self.header).add_rows(&self.rows);
+        table.load_style(presets::NOTHING).set_header(&self.header).add_rows(&self.rows);
         table.column_iter_mut().for_each(|column| column.set_cell_alignment(CellAlignment::Right));
         format!("{}\n\n{}\n\n", self.title, table.trim_fmt())
     }

@@ -8,7 +8,7 @@ use std::{
 use crate::{Code, Error};
 
 /// A list that needs no allocation for one element, which is all that most requests have.
-pub type Few<T> = smallvec::SmallVec<[T; 1]>;
+pub type Few<T> = smallvec::SmallVec<T, 1>;
 
 pub type ModelId = usize;
 pub type ProcessorId = usize;

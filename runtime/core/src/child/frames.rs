@@ -24,7 +24,7 @@ const PREFIX_BYTES: usize = size_of::<u32>();
 fn append_message(buffer: &mut Vec<u8>, message: &impl Serialize) -> io::Result<()> {
     let start = buffer.len();
     buffer.extend([0; PREFIX_BYTES]);
-    *buffer = postcard::to_extend(message, std::mem::take(buffer)).map_err(io::Error::other)?;
+    postcard::to_extend(message, buffer).map_err(io::Error::other)?;
     let length = u32::try_from(buffer.len() - start - PREFIX_BYTES).map_err(io::Error::other)?;
     buffer[start..][..PREFIX_BYTES].copy_from_slice(&length.to_le_bytes());
     Ok(())

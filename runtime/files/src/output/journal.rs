@@ -113,7 +113,8 @@ impl Journal {
     }
 
     pub fn append(&mut self, value: &impl Serialize) -> Result<()> {
-        let mut frame = postcard::to_extend(value, vec![0; FRAME_HEAD_BYTES])?;
+        let mut frame = vec![0; FRAME_HEAD_BYTES];
+        postcard::to_extend(value, &mut frame)?;
         let head = head_of(&frame[FRAME_HEAD_BYTES..]);
         frame[..FRAME_HEAD_BYTES].copy_from_slice(&head);
         self.file.write_all_at(&frame, self.at)?;

@@ -18,7 +18,7 @@ pub fn table(
 ) -> Option<String> {
     let mut table = Table::new();
     table
-        .load_preset(presets::NOTHING)
+        .load_style(presets::NOTHING)
         .set_header(header)
         .add_rows(rows.map(|row| row.into_iter().map(|cell| printable(&cell))));
     for (place, column) in table.column_iter_mut().enumerate() {

@@ -22,7 +22,7 @@ pub type Digest = [u8; 16];
 pub type Id = Arc<str>;
 
 pub fn encode(value: &impl Serialize) -> Vec<u8> {
-    postcard::to_stdvec(value).expect("these types know their lengths")
+    postcard::to_vec(value).expect("these types know their lengths")
 }
 
 /// A message of the log: a batch, or a part of one that is too large for a message.
