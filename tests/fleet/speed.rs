@@ -157,9 +157,14 @@ fn scaling() {
     for (name, device, traffic) in [
         ("500 items/s, arrays of 100 requests", Device(0.016, 0.00175, VECTOR_BYTES), arrays),
         (
-            "500 items/s, one request a call",
+            "500 items/s, one request a call from 32 callers",
             Device(0.016, 0.00175, VECTOR_BYTES),
             Traffic { callers: 32, requests_a_call: 1, ..arrays },
+        ),
+        (
+            "the same from 256 callers",
+            Device(0.016, 0.00175, VECTOR_BYTES),
+            Traffic { callers: 256, requests_a_call: 1, ..arrays },
         ),
         (
             "2,000 items/s, requests of 1,000 items",
@@ -175,12 +180,13 @@ fn scaling() {
         let rate = |servers: usize, count: usize| {
             let nats = (servers > 0).then(|| Nats::start(servers, ""));
             let nodes = Vec::from_iter((0..count).map(|_| node(nats.as_ref(), device)));
-            measure(nats.as_ref(), &nodes, traffic)[0] * traffic.items_a_request as f64
+            let [requests, brokers, nodes] = measure(nats.as_ref(), &nodes, traffic);
+            (requests * traffic.items_a_request as f64, requests * (brokers + nodes) / 1e6)
         };
-        let (alone, one, eight) = (rate(0, 1), rate(3, 1), rate(3, 8));
+        let ((alone, _), (one, _), (eight, cores)) = (rate(0, 1), rate(3, 1), rate(3, 8));
         let share = 100.0 * eight / (8.0 * one.max(alone));
         println!(
-            "{name}: alone {alone:.0}, one node {one:.0}, eight {eight:.0} items/s; {share:.1}% of eight times the better"
+            "{name}: alone {alone:.0}, one node {one:.0}, eight {eight:.0} items/s; {share:.1}% of eight times the better, on {cores:.1} cores"
         );
     }
 }
