@@ -150,7 +150,7 @@ impl TextEncoder {
 
     /// Real text, from a few words to a paragraph.
     pub(crate) fn samples(&self, with_pairs: bool) -> Result<Vec<Tokens>> {
-        let second = |index: usize| Some(SAMPLE_TEXTS[3]).filter(|_| with_pairs && index > 0);
+        let second = |index: usize| (with_pairs && index > 0).then_some(SAMPLE_TEXTS[3]);
         [0, 1, 2, 7].into_iter().map(|index| self.encode(SAMPLE_TEXTS[index], second(index))).collect()
     }
 
@@ -159,7 +159,7 @@ impl TextEncoder {
         let long = FOREIGN_TEXTS.map(|text| text.repeat(3));
         let texts =
             SAMPLE_TEXTS.into_iter().chain(SHORT_TEXTS).chain(WORDS.split(' ')).chain(long.iter().map(String::as_str));
-        let second = |index: usize| Some(SHORT_TEXTS[index / 2]).filter(|_| as_pairs);
+        let second = |index: usize| as_pairs.then_some(SHORT_TEXTS[index / 2]);
         texts.enumerate().map(|(index, text)| self.encode(text, second(index))).collect()
     }
 

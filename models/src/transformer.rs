@@ -232,7 +232,7 @@ impl Transformer {
     pub fn forward(&self, batch: &Batch, pooling: &Pooling) -> candle_core::Result<Tensor> {
         let mut hidden = self.embed(batch)?;
         for (index, layer) in self.layers.iter().enumerate() {
-            let pooling = Some(pooling).filter(|_| self.pools_early && index + 1 == self.layers.len());
+            let pooling = (self.pools_early && index + 1 == self.layers.len()).then_some(pooling);
             let keep = |rows: Tensor| pooling.map_or(Ok(rows.clone()), |pooling| pooling.forward(&rows, batch));
             hidden = match &self.last_norm {
                 Some(_) => {

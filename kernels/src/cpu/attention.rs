@@ -134,6 +134,7 @@ struct Packed<'a> {
     units: [f32; 3],
 }
 
+#[expect(clippy::chunks_exact_to_as_chunks, reason = "an array's length cannot depend on `M`")]
 impl<M: Machine, F: Packing> Head<'_, M, F> {
     const BLOCK: usize = VECTORS * M::LANES;
 

@@ -133,8 +133,9 @@ impl Balance {
     fn turn<M: Machine>(&self, machine: M, row: &[f32], turned: &mut [f32]) -> f32 {
         let (ops, vectors) = (machine.isa().f32(), BLOCK / M::LANES);
         let (mut largest, mut total, mut padded) = ([ops.zero(); 2], ops.zero(), [0.0; BLOCK]);
-        let factors = self.scales.chunks_exact(BLOCK).zip(self.offsets.chunks_exact(BLOCK));
-        for ((values, (scales, offsets)), turned) in row.chunks(BLOCK).zip(factors).zip(turned.chunks_exact_mut(BLOCK))
+        let factors = self.scales.as_chunks::<BLOCK>().0.iter().zip(self.offsets.as_chunks::<BLOCK>().0);
+        for ((values, (scales, offsets)), turned) in
+            row.chunks(BLOCK).zip(factors).zip(turned.as_chunks_mut::<BLOCK>().0)
         {
             let values: &[f32; BLOCK] = values.try_into().unwrap_or_else(|_| {
                 padded[..values.len()].copy_from_slice(values);

@@ -78,7 +78,7 @@ impl Format for Int8 {
 #[inline(always)]
 pub fn crossing_origin<M: Machine>(machine: M, words: &[f32]) -> i32 {
     let (ops, mut sums) = (machine.isa().f32(), machine.isa().f32().zero());
-    for run in words.chunks_exact(RUN) {
+    for run in words.as_chunks::<RUN>().0 {
         for offset in (THIRD..2 * THIRD).step_by(M::LANES) {
             sums = Int16::<true>::accumulate(machine, sums, ops.load(&run[offset..]), ops.load(&run[offset + THIRD..]));
         }

@@ -194,7 +194,7 @@ impl<I, O, T> Scheduler<I, O, T> {
     pub(super) fn next_for_accused(&mut self, processor: ProcessorId, now: Instant) -> Option<Next<I>> {
         let record = self.records[processor].as_mut()?;
         record.accused.retain(|(slot, ..)| self.jobs.contains(&slot.job));
-        let model = Some(record.model).filter(|_| !record.accused.is_empty())?;
+        let model = (!record.accused.is_empty()).then_some(record.model)?;
         if !self.queues[model].known_good.exists {
             for (slot, _, error) in std::mem::take(&mut record.accused) {
                 self.convict(model, slot, error, now);

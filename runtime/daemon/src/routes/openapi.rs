@@ -3,7 +3,10 @@
 use axum::response::Response;
 use utoipa::{
     OpenApi,
-    openapi::security::{Http, HttpAuthScheme, SecurityScheme},
+    openapi::{
+        RefOr,
+        security::{Http, HttpAuthScheme, SecurityScheme},
+    },
 };
 
 use super::{cohere, control, history, infer, json, openai, requests, results, status, tei};
@@ -47,5 +50,15 @@ pub async fn document() -> Response {
         .components
         .get_or_insert_default()
         .add_security_scheme("api_key", SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer)));
+    // OpenAPI 3.1 requires a description of each response, and utoipa leaves out an empty one.
+    let operations =
+        document.paths.paths.values_mut().flat_map(|path| [&mut path.get, &mut path.post, &mut path.delete]);
+    for (status, response) in operations.flatten().flat_map(|operation| &mut operation.responses.responses) {
+        if let RefOr::T(response) = response
+            && response.description.is_empty()
+        {
+            response.description = if status.starts_with('2') { "Success" } else { "Failure" }.into();
+        }
+    }
     json(&document)
 }

@@ -81,7 +81,7 @@ fn find_columns(lines: Lines, wanted: &Wanted) -> Result<Option<Vec<String>>> {
             break;
         }
     }
-    Ok(Some(columns).filter(|_| objects > 0))
+    Ok((objects > 0).then_some(columns))
 }
 
 fn cell(value: &RawValue) -> Cell {

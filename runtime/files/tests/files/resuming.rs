@@ -70,7 +70,7 @@ fn another_job_is_never_mixed_in() {
 fn an_input_that_changes_during_a_run_gives_no_output() {
     let folder = Folder::new(Takes::Text);
     folder.write("a.txt", "a\nb").write("b.txt", "c");
-    let error = folder.run("a.txt b.txt", || Some(1).filter(|_| folder.write("b.txt", "d").path("").exists()));
+    let error = folder.run("a.txt b.txt", || folder.write("b.txt", "d").path("").exists().then_some(1));
     assert!(error.unwrap_err().to_string().contains("changed while it was being read"));
     assert!(!folder.path("out.jsonl").exists());
     assert_eq!(folder.write("b.txt", "c").finish("a.txt b.txt").unwrap(), 1);
@@ -101,7 +101,7 @@ fn only_its_own_files_are_replaced_unasked() {
             .assert_refused(&format!("a.jsonl --output {output}"), &[name.split('/').next().unwrap()]);
         assert_eq!(fs::read(folder.path(name)).unwrap(), b"Dear diary");
     }
-    let appears = || Some(2).filter(|_| folder.write("out.jsonl", "Dear diary").path("").exists());
+    let appears = || folder.write("out.jsonl", "Dear diary").path("").exists().then_some(2);
     assert!(format!("{:#}", folder.run("a.jsonl", appears).unwrap_err()).contains("appeared meanwhile"));
     assert_eq!(folder.finish("a.jsonl --overwrite").unwrap(), 0);
 
