@@ -235,6 +235,37 @@ fn what_was_accepted_outlives_the_death_of_every_server_at_once() {
 }
 
 #[test]
+fn what_was_accepted_outlives_one_disk_of_three_and_is_copied_to_the_new_one() {
+    let (mut nats, script) = (Nats::start(3, ""), Scripted::new());
+    let node = nats.function(&script, "");
+    let inputs = [json!("x".repeat(2 << 20)), json!(1), json!("y".repeat(2 << 20)), json!(3)];
+    let submit = |number: usize| _ = node.submit(json!({"id": number.to_string(), "input": inputs[number]}));
+    (0..2).for_each(submit);
+    node.await_status("/store/unfinished", 0);
+    script.write("hanging", "");
+    (2..4).for_each(submit);
+    drop(node);
+    script.remove("hanging");
+
+    let wiped = nats.leader_of("batchd-log");
+    nats.kill(wiped);
+    std::fs::remove_dir_all(nats.store(wiped)).unwrap();
+    nats.restart(wiped);
+    let other = (wiped + 1) % 3;
+    eventually("the new disk had every stream", || {
+        let [new, old] = [wiped, other].map(|server| nats.jetstream(server));
+        new["streams"] == old["streams"] && new["messages"].as_u64() >= old["messages"].as_u64()
+    });
+    nats.kill(other);
+
+    let node = nats.function(&script, "");
+    let results = insist(&node, "/v1/results", &json!({"ids": ["0", "1", "2", "3"], "wait": "1m"}))["results"].take();
+    for (number, input) in inputs.iter().enumerate() {
+        assert!(results[number]["output"] == json!([input]), "{:.300}", results[number].to_string());
+    }
+}
+
+#[test]
 fn an_idle_gateway_notices_that_its_cluster_has_no_majority() {
     let mut nats = Nats::start(3, "");
     let gateway = joined(Daemon::spawn(Daemon::command().args(["--nats", &nats.address(0), "--gateway"])));
