@@ -220,7 +220,7 @@ fn the_default_timeout_is_the_same_from_the_file_a_flag_or_a_variable_for_every_
             script.command(&format!("{}{models}", if way == "file" { "request_timeout = '200ms'\n" } else { "" }));
         command.args((way == "flag").then_some("--request-timeout=200ms"));
         let daemon = Daemon::spawn(command.envs((way == "variable").then_some(("BATCHD_REQUEST_TIMEOUT", "200ms"))));
-        kill_process(daemon.processor(), Signal::STOP).unwrap();
+        freeze(daemon.processor());
         for (model, input) in
             [("f", json!({"wait_for": "never"})), ("p", json!({"wait_for": "never"})), ("tiny", json!("a"))]
         {

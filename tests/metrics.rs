@@ -108,7 +108,7 @@ fn the_backlog_follows_the_work_that_waits_in_memory_in_the_store_and_for_pipeli
     let daemon = Daemon::with_config(&toml, &[]);
     assert_eq!(Metrics::of(&daemon).get("backlog_seconds"), 0.0);
     // A stopped processor's predicted speed stays as it is.
-    rustix::process::kill_process(daemon.processor(), rustix::process::Signal::STOP).unwrap();
+    freeze(daemon.processor());
     let mut backlog = 0.0;
     for (round, model) in (1..).zip(["a", "b", "p"]) {
         daemon.submit(json!(vec![json!({"model": model, "input": vec!["a"; 1000]}); 100]));

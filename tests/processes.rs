@@ -17,7 +17,7 @@ fn the_processor_ends_when_the_daemon_does_however_it_ends() {
         let mut daemon = Daemon::tiny(&[]);
         let processor = daemon.processor();
         // Frozen, it cannot notice that its link has closed.
-        kill_process(processor, Signal::STOP).unwrap();
+        freeze(processor);
         kill_process(daemon.pid(), signal).unwrap();
         assert_eq!(daemon.wait().success(), [Signal::TERM, Signal::INT].contains(&signal));
         eventually("the processor ended", || has_ended(processor));

@@ -2,7 +2,6 @@
 
 use std::{fs, time::Duration};
 
-use rustix::process::{Signal, kill_process};
 use serde_json::{Value, json};
 
 use crate::support::*;
@@ -45,7 +44,7 @@ fn a_program_that_prints_for_ever_is_timed_out_too() {
 fn a_built_in_processor_that_freezes_is_replaced_and_its_work_is_done() {
     let daemon = Daemon::tiny(&["--batch-timeout", "1s"]);
     let (frozen, expected) = (daemon.processor(), daemon.embed(json!({"input": ["a", "b"]})));
-    kill_process(frozen, Signal::STOP).unwrap();
+    freeze(frozen);
     assert_eq!(daemon.embed(json!({"input": ["a", "b"]})), expected);
     assert!(has_ended(frozen) && daemon.log().contains("batch_timeout"));
 }
@@ -56,9 +55,9 @@ fn a_machine_that_freezes_for_longer_than_the_timeout_trips_nothing() {
     let daemon = script.serve("batch_timeout = '4s'");
     daemon.submit(json!({"id": "x", "input": item}));
     eventually("it began", || script.was_given(&item));
-    daemon.signal(Signal::STOP);
+    freeze(daemon.pid());
     std::thread::sleep(Duration::from_secs(5));
-    daemon.signal(Signal::CONT);
+    thaw(daemon.pid());
     assert_eq!(daemon.get("/v1/requests/x?wait=300ms").expect(200)["state"], "running");
     script.write("open", "");
     assert_eq!((&daemon.result("x")["output"], script.runs_of(&item)), (&json!([item]), 1));

@@ -41,7 +41,7 @@ fn outlives(nats: &Nats, first_url: &str, set_broken: impl Fn(&Daemon, bool)) {
 #[test]
 fn a_frozen_nodes_work_goes_to_another() {
     let nats = Nats::one();
-    outlives(&nats, &nats.url(), |node, is_broken| node.signal(if is_broken { Signal::STOP } else { Signal::CONT }));
+    outlives(&nats, &nats.url(), |node, is_broken| if is_broken { freeze(node.pid()) } else { thaw(node.pid()) });
 }
 
 #[test]
@@ -188,9 +188,9 @@ fn while_the_broker_is_away_local_routes_work_and_then_the_node_rejoins() {
     }
     assert_eq!(script.runs_of(&json!({"wait_for": "go"})), 1);
 
-    nats.signal(Signal::STOP);
+    nats.pids().into_iter().for_each(freeze);
     serves_alone(&node);
-    nats.signal(Signal::CONT);
+    nats.pids().into_iter().for_each(thaw);
     node.await_status("/store/fault", Value::Null);
     node.submit(json!({"id": "after", "input": 3}));
     assert_eq!(node.result("after")["output"], json!([3]));
@@ -338,7 +338,7 @@ fn twenty_thousand_requests_outlive_a_node_and_then_a_broker() {
             taken.store(results.len(), SeqCst);
             // It dies with work in its hands: its processor is frozen first.
             if let Some(node) = doomed.as_ref().filter(|_| results.len() > REQUESTS / 3) {
-                kill_process(node.processor(), Signal::STOP).unwrap();
+                freeze(node.processor());
                 doomed.take_if(|node| node.status()["processors"][0]["running"].is_object());
             }
             if doomed.is_none() && results.len() > REQUESTS / 2 && !std::mem::replace(&mut has_killed_a_broker, true) {

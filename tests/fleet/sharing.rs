@@ -105,9 +105,9 @@ fn callers_who_join_a_submission_and_leave_at_once_do_not_hold_it_up() {
     script.write("hanging", "");
     node.submit((0..100).map(|number| json!({"id": number.to_string(), "input": number})).collect());
     // So they leave between their call and its echo.
-    nats.signal(rustix::process::Signal::STOP);
+    nats.pids().into_iter().for_each(freeze);
     node.post("/v1/infer", json!({"id": "99", "input": 99, "timeout_ms": 50})).expect(504);
-    nats.signal(rustix::process::Signal::CONT);
+    nats.pids().into_iter().for_each(thaw);
     script.remove("hanging");
     node.await_status("/store/unfinished", 0);
     assert_eq!(node.result("99")["output"], json!([99]));

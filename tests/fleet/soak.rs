@@ -26,14 +26,14 @@ fn input(rng: &mut Rng) -> Value {
 
 fn strike(rng: &mut Rng, nats: &mut Nats, nodes: &mut [Daemon], start: impl Fn(&Nats) -> Daemon) -> &'static str {
     let (server, node, pause) = (rng.usize(..3), rng.usize(..nodes.len()), Duration::from_millis(rng.u64(..9000)));
-    let freeze = |pid| {
-        kill_process(pid, Signal::STOP).unwrap();
+    let stall = |pid| {
+        freeze(pid);
         std::thread::sleep(pause);
-        kill_process(pid, Signal::CONT).unwrap();
+        thaw(pid);
     };
     match rng.u8(..5) {
-        0 => (freeze(nodes[node].pid()), "nodes frozen").1,
-        1 => (freeze(nats.pids()[server]), "servers frozen").1,
+        0 => (stall(nodes[node].pid()), "nodes frozen").1,
+        1 => (stall(nats.pids()[server]), "servers frozen").1,
         2 => {
             nats.kill(server);
             std::thread::sleep(pause);

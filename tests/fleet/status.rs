@@ -58,12 +58,12 @@ fn any_node_shows_every_node_and_its_processors_and_drops_a_frozen_one() {
         assert!(processor.contains(&format!(" {} ", frozen.processor())) && processor.contains(" MiB "), "{processor}");
     }
 
-    frozen.signal(Signal::STOP);
+    freeze(frozen.pid());
     for node in [&gate, &worker] {
         eventually("it dropped the frozen node", || Picture::of(node).count(frozen_name) == 0);
         Picture::of(node).row("Fleet batchd: nodes 2,");
     }
-    frozen.signal(Signal::CONT);
+    thaw(frozen.pid());
     eventually("it came back", || Picture::of(&gate).count(frozen_name) == 2);
     script.write("go", "");
 }

@@ -30,7 +30,7 @@ fn an_item_or_a_result_past_the_message_limit_goes_through_the_object_store_and_
 fn the_log_is_cut_and_nodes_that_missed_it_catch_up_from_a_snapshot() {
     let nats = Nats::one();
     let (node, frozen) = (nats.tiny(&[]), nats.gateway(&[]));
-    frozen.signal(rustix::process::Signal::STOP);
+    freeze(frozen.pid());
     node.submit(json!({"id": "oldest", "group": "g", "input": "a"}));
     let (oldest, cursor) = (node.result("oldest"), node.post("/v1/results", json!({})).expect(200)["cursor"].take());
     // With these IDs, one array is several messages.
@@ -39,7 +39,7 @@ fn the_log_is_cut_and_nodes_that_missed_it_catch_up_from_a_snapshot() {
     node.post("/v1/results", json!({"ids": ids[1..], "wait": "1m", "take": true})).expect(200);
     eventually("the log was cut", || nats.stream("batchd-log")["state"]["first_seq"] != 1);
 
-    frozen.signal(rustix::process::Signal::CONT);
+    thaw(frozen.pid());
     for reader in [joined(frozen), nats.gateway(&[])] {
         eventually("it caught up", || reader.get("/v1/requests/oldest").body == oldest);
         assert_eq!(reader.post("/v1/results", json!({"group": "g"})).expect(200)["results"], json!([oldest]));

@@ -49,7 +49,7 @@ fn a_gpu_and_the_cpu_serve_one_model_side_by_side() {
     // Which of the two is faster differs by machine, so each is shown to serve while the other is frozen.
     for (frozen, working) in [(0, "cpu"), (1, "cuda:0")] {
         let pid = as_pid(&daemon.status()["processors"][frozen]["pid"]);
-        kill_process(pid, Signal::STOP).unwrap();
+        freeze(pid);
         let mut request = request.clone();
         request["timeout_ms"] = 3000.into();
         eventually("the other device took a whole request", || {
@@ -59,7 +59,7 @@ fn a_gpu_and_the_cpu_serve_one_model_side_by_side() {
                 worst_error(&vectors(&reply.body["output"]), &expected) < F16_ERROR
             }
         });
-        kill_process(pid, Signal::CONT).unwrap();
+        thaw(pid);
         daemon.await_status(&format!("/processors/{frozen}/state"), "idle");
     }
 }

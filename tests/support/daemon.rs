@@ -10,7 +10,7 @@ use rustix::process::{Pid, Signal, kill_process};
 use serde_json::{Value, json};
 use tempfile::{NamedTempFile, TempDir};
 
-use super::{TINY, as_pid, batchd, eventually, vectors};
+use super::{TINY, as_pid, batchd, eventually, freeze, thaw, vectors};
 
 pub struct Daemon {
     child: Child,
@@ -189,7 +189,7 @@ impl Daemon {
     /// Freezes the processor and gives it the two batches that it has room for, so that all later work stays queued.
     /// They are the one-item requests `gate-0` and `gate-1`.
     pub fn close_gate(&self) {
-        kill_process(self.processor(), Signal::STOP).unwrap();
+        freeze(self.processor());
         for id in ["gate-0", "gate-1"] {
             self.post("/v1/requests", json!({"id": id, "input": "gate"})).expect(202);
             eventually("it began", || self.state(id) == "running");
@@ -197,7 +197,7 @@ impl Daemon {
     }
 
     pub fn open_gate(&self) {
-        kill_process(self.processor(), Signal::CONT).unwrap();
+        thaw(self.processor());
         self.await_status("/queue/requests", 0);
         self.await_status("/store/unfinished", 0);
     }

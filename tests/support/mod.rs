@@ -16,7 +16,7 @@ pub use daemon::{Daemon, Reply, read_to_close};
 pub use families::*;
 pub use functions::*;
 pub use model::{TINY, TinyModel, fixture, fixture_path};
-use rustix::process::Pid;
+use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 
 /// The built executable. `ci/gpu-check` takes it to another machine, and says there where it is.
@@ -81,8 +81,28 @@ pub fn proc_file(pid: Pid, name: &str) -> String {
     String::from_utf8_lossy(&std::fs::read(format!("/proc/{pid}/{name}")).unwrap_or_default()).into_owned()
 }
 
+/// Whether a `stat` file has one of these letters as its state, or is gone.
+fn is_in_state(stat: &str, letters: &[char]) -> bool {
+    stat.rsplit_once(") ").is_none_or(|(_, rest)| rest.starts_with(letters))
+}
+
 pub fn has_ended(pid: Pid) -> bool {
-    proc_file(pid, "stat").rsplit_once(") ").is_none_or(|(_, rest)| rest.starts_with('Z'))
+    is_in_state(&proc_file(pid, "stat"), &['Z'])
+}
+
+/// Returns once every thread has stopped. On a busy machine, they run on for many milliseconds after the signal.
+#[track_caller]
+pub fn freeze(pid: Pid) {
+    kill_process(pid, Signal::STOP).unwrap();
+    eventually("it froze", || {
+        let mut threads = std::fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
+        threads.all(|id| is_in_state(&proc_file(pid, &format!("task/{}/stat", id.file_name().display())), &['T', 'Z']))
+    });
+}
+
+#[track_caller]
+pub fn thaw(pid: Pid) {
+    kill_process(pid, Signal::CONT).unwrap();
 }
 
 pub fn as_pid(number: &Value) -> Pid {
