@@ -4,7 +4,7 @@ use std::{fs, path::PathBuf, str::FromStr};
 
 use anyhow::{Context, Result};
 use comfy_table::{CellAlignment, presets};
-use maud::{DOCTYPE, PreEscaped, html};
+use maud::{DOCTYPE, Html, html};
 use serde::Serialize;
 
 use crate::plot::Plot;
@@ -121,9 +121,9 @@ impl<Row: Serialize> Report<Row> {
                 meta charset="utf-8";
                 meta name="viewport" content="width=device-width";
                 title { "batchd bench" }
-                style { (PreEscaped(STYLE)) }
+                style { (Html::from_already_escaped_const(STYLE)) }
                 h1 { "batchd bench" }
-                @for plot in plots { (PreEscaped(plot)) }
+                @for plot in plots { (Html::from_already_escaped(plot)) }
                 @for Table { title, header, rows } in &self.tables {
                     h2 { (title) }
                     table {
